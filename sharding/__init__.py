@@ -1,0 +1,1 @@
+"""Meshes, specs and the partitioner."""

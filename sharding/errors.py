@@ -1,0 +1,26 @@
+"""The error and warning types, lowest in the import order so that every layer can raise them."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class Error(Exception):
+    """A refusal. The first line says what failed; the others give the place, cause and way out."""
+
+    __module__ = "fntrainer"
+
+    def __init__(self, summary: str, *details: str | None) -> None:
+        super().__init__("\n  ".join([summary, *filter(None, details)]))
+
+
+class PerformanceWarning(UserWarning):
+    """The result is right, but it takes more time or memory than it could."""
+
+    __module__ = "fntrainer"
+
+
+def suggest(name: str, known: Iterable[str]) -> str | None:
+    """A "Did you mean" line for a mistyped name, or None when there is nothing to offer."""
+    options = list(known)
+    near = difflib.get_close_matches(name, options, n=3, cutoff=0.4) or options[:3]
+    return f"Did you mean {', '.join(map(repr, near))}?" if near else None

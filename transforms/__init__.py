@@ -1,0 +1,1 @@
+"""Graph transforms for `fntrainer.jit`."""
