@@ -1,0 +1,1 @@
+"""What runs a program: processes, process groups, communicators and the executor."""
