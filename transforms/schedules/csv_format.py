@@ -2,6 +2,7 @@
 
 import codecs
 import re
+import unicodedata
 from typing import cast
 
 from fntrainer.sharding.errors import Error
@@ -11,7 +12,8 @@ from fntrainer.transforms.schedules.actions import Action, Kind, Pair, Row, name
 # no dialect to guess: a cell is whatever lies between delimiters, quotes and spaces.
 _CELL = re.compile(r"""(?:\([^()]{0,80}\) *)?[^\s,;|"']+""")
 _ACTION = re.compile(r"([0-9]{1,18})([FBIW])([0-9]{1,18})")
-_PAIR = re.compile(r"\(\s*(\w+)\s*[;,]\s*(\w+)\s*\) *OVERLAP_F_B")
+# A spreadsheet that splits at semicolons cuts a pair in two, and saves it with its own delimiter.
+_PAIR = re.compile(r"""\(\s*(\w+)[\s,;|"']+(\w+)\s*\) *OVERLAP_F_B""")
 # PyTorch leaves this marker in some compute-only files. Here, lowering places the reductions.
 _REDUCE_GRAD = re.compile(r"[0-9]+REDUCE_GRAD")
 _COMMUNICATION = re.compile(r"[0-9]+(SEND_[FB]|RECV_[FB]|UNSHARD|RESHARD)[0-9]*")
@@ -20,7 +22,7 @@ _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
 
 
 def parse(source: str | bytes) -> list[Row]:
-    text = _decode(source).translate(_INVISIBLE)
+    text = unicodedata.normalize("NFKC", _decode(source)).translate(_INVISIBLE)
     # A line break inside a quoted cell does not end the row.
     text = re.sub(r'"[^"]*"', lambda quoted: " ".join(quoted[0].split()), text)
     rows: list[Row] = []
