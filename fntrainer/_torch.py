@@ -1,9 +1,154 @@
 """Every private torch name that the project uses, so that a torch upgrade touches one file."""
 
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
+import torch._decomp
+import torch.utils._python_dispatch
 import torch.utils._pytree
+from torch._subclasses import fake_tensor, functional_tensor
+from torch.fx.experimental import symbolic_shapes
+
+OpOverload = torch._ops.OpOverload
+DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
+FakeTensor = fake_tensor.FakeTensor
+DATA_DEPENDENT_ERRORS = (
+    symbolic_shapes.GuardOnDataDependentSymNode,
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+)
+NO_FAKE_KERNEL = fake_tensor.UnsupportedOperatorException
 
 
 def pytree_node(cls: type) -> Any:
     return torch.utils._pytree.SUPPORTED_NODES.get(cls)
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def is_composite(op: Any) -> bool:
+    """Whether the op is defined by other ops, and so normally never reaches a dispatch mode."""
+    return bool(op._can_decompose())
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Any:
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+
+
+no_torch_function = torch._C._disabled_torch_function_impl
+
+
+# Tracing
+
+
+def new_fake_mode() -> Any:
+    return fake_tensor.FakeTensorMode(
+        allow_non_fake_inputs=True, shape_env=symbolic_shapes.ShapeEnv(), static_shapes=True
+    )
+
+
+def is_traced(tensor: torch.Tensor) -> bool:
+    return bool(fake_tensor.is_fake(tensor))
+
+
+def functionalize(fn: Callable[..., Any]) -> Callable[..., Any]:
+    # torch.func.functionalize misses the mutation that BatchNorm does not declare.
+    return functional_tensor.dispatch_functionalize(fn, functional_tensor.FunctionalTensorMode())
+
+
+def modes_are_active() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack() or torch._C._is_any_autocast_enabled())
+
+
+@contextlib.contextmanager
+def without_modes() -> Iterator[None]:
+    with torch.utils._python_dispatch._disable_current_modes(), torch._C._DisableAutocast():
+        yield
+
+
+def without_dispatch_modes() -> Any:
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def replaying_views() -> Any:
+    """Makes autograd undo writes to a view with view ops, where it would use `as_strided`."""
+    return torch.autograd._force_original_view_tracking(True)
+
+
+def next_autograd_number() -> int:
+    return int(torch.autograd._get_sequence_nr())
+
+
+def running_autograd_number() -> int | None:
+    """The number of the autograd node whose backward is running, if one is."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def func_transforms() -> list[str]:
+    """The enclosing `torch.func` transforms, such as "Grad" and "Vmap"."""
+    return [level.key().name for level in torch._C._functorch.get_interpreter_stack() or ()]
+
+
+def outside_func_transforms(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor as a dispatch mode sees it, without the wrappers of `torch.func.grad`."""
+    while torch._C._functorch.is_gradtrackingtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def core_decompositions() -> dict[Any, Any]:
+    return dict(torch._decomp.core_aten_decompositions())
+
+
+def decompositions(ops: Sequence[Any]) -> dict[Any, Any]:
+    return dict(torch._decomp.get_decompositions(ops))
+
+
+# Inductor. Its import takes seconds, so it waits for the first use.
+
+
+def has_cpp_compiler() -> bool:
+    from torch._inductor import cpp_builder, exc
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except exc.InvalidCxxCompiler:
+        return False
+    return True
+
+
+def inductor_decompositions() -> dict[Any, Any]:
+    from torch._inductor import decomposition
+
+    return dict(decomposition.select_decomp_table())
+
+
+def inductor_compile(
+    module: torch.fx.GraphModule, inputs: Sequence[Any], mode: Any, options: dict[str, Any]
+) -> Callable[[list[Any]], Sequence[Any]]:
+    """Compiles a decomposed graph, through Inductor's disk cache.
+
+    This enters below AOTAutograd, whose work is done already and whose wrappers cost time on
+    every call. The result takes its inputs as one list, and empties it.
+    """
+    from torch._inductor import compile_fx, config
+    from torch._inductor.virtualized import V
+
+    output = module.graph.output_node()
+    output.meta["user_visible_output_idxs"] = list(range(len(output.all_input_nodes)))
+    compile_fx._recursive_record_original_output_strides(module)
+    context = torch._guards.TracingContext(mode)
+    with config.patch(options), V.set_fake_mode(mode), torch._guards.tracing(context):
+        compiled: Any = compile_fx.compile_fx_inner(
+            module, inputs, is_inference=True, cpp_wrapper=options["cpp_wrapper"], layout_opt=False
+        )
+    return compiled.current_callable  # type: ignore[no-any-return]

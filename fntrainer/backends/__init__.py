@@ -1,0 +1,49 @@
+"""Backends make a region runnable."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from fntrainer import _torch
+from fntrainer.backends import inductor
+from fntrainer.backends.eager import Reuses, runnable
+from fntrainer.graph.values import value_of
+from fntrainer.program.instructions import Region
+from fntrainer.sharding.errors import PerformanceWarning
+
+BACKENDS = ("inductor", "eager")
+
+# Takes its inputs as one list, which it may empty, and returns the outputs that reuse no input.
+Kernel = Callable[[list[Any]], Sequence[Any]]
+
+_compiled: dict[Any, Kernel] = {}
+
+
+def compile_region(region: Region, reuses: Reuses, backend: str) -> Kernel:
+    if backend == "eager" or region.is_dynamic or not _can_generate_code(region):
+        forward = runnable(region.graph, reuses).forward
+        return lambda inputs: forward(*inputs)  # type: ignore[no-any-return]
+    key = (region.key, reuses, inductor.settings())
+    if key not in _compiled:
+        _compiled[key] = inductor.compile_graph(region.graph, reuses)
+    return _compiled[key]
+
+
+def _can_generate_code(region: Region) -> bool:
+    values = (value_of(node) for node in region.graph.nodes if node.op != "output")
+    on_cpu = any(getattr(value, "is_cpu", False) for value in values)
+    return not on_cpu or _has_compiler()
+
+
+@functools.cache
+def _has_compiler() -> bool:
+    if _torch.has_cpp_compiler():
+        return True
+    warnings.warn(
+        "No C++ compiler was found, so steps run on the slower eager backend. Install g++, or name"
+        " a compiler in the CXX environment variable.",
+        PerformanceWarning,
+        stacklevel=1,
+    )
+    return False

@@ -1,0 +1,97 @@
+"""Where each node came from."""
+
+import functools
+import linecache
+import os
+import sys
+import sysconfig
+from collections.abc import Iterable
+from types import FrameType
+from typing import Literal, NamedTuple
+
+import torch
+from torch.fx import Node
+
+Phase = Literal["forward", "backward", "update"]
+
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LIBRARIES = (_PACKAGE, os.path.dirname(torch.__file__) + os.sep, "<frozen", "<string>")
+_USER_CODE_IN_PACKAGE = (_PACKAGE + "models", _PACKAGE + "recipes")
+_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
+
+
+class NodeInfo(NamedTuple):
+    """A node's dotted scope, its phase, and the user's line, as `file:line  code`."""
+
+    scope: str
+    phase: Phase
+    source: str
+
+
+class Origin(NamedTuple):
+    """What passes carry from a node to those that replace it, in `node.meta["origin"]`."""
+
+    scope: str = ""
+    phase: Phase = "forward"
+    source: str = ""
+    # The op's place in the trace. A backward op has the place of the op that it differentiates.
+    position: int = 0
+    # Nodes of one segment compile together, and `layer` says that others may equal it.
+    segment: int = 0
+    layer: bool = False
+
+
+def origin_of(node: Node) -> Origin:
+    return node.meta["origin"]  # type: ignore[no-any-return]
+
+
+def node_info(node: Node) -> NodeInfo:
+    """The scope, phase and source line of a node in a traced graph.
+
+    A backward node has the scope and line of the forward op that it differentiates. A node that a
+    transform has just made takes after its inputs.
+    """
+    return NodeInfo(*inherited_origin(node)[:3])
+
+
+def inherited_origin(node: Node) -> Origin:
+    if "origin" in node.meta:
+        return origin_of(node)
+    made = [n for n in node.all_input_nodes if n.op == "call_function" and "origin" in n.meta]
+    if made:
+        return origin_of(max(made))
+    used = [n for n in node.users if "origin" in n.meta]
+    return origin_of(min(used)) if used else Origin()
+
+
+def user_line(frames: Iterable[tuple[FrameType, int]] | None = None) -> str:
+    """The first of `frames` (by default the stack, innermost first) that is the user's code."""
+    for frame, line in frames or _stack():
+        if _is_user_file(frame.f_code.co_filename):
+            return _format_line(frame.f_code.co_filename, line)
+    return ""
+
+
+def called_from(module_name: str) -> bool:
+    """Whether code of the named module is on the stack."""
+    return any(frame.f_globals.get("__name__") == module_name for frame, _ in _stack())
+
+
+def _stack() -> Iterable[tuple[FrameType, int]]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame, frame.f_lineno
+        frame = frame.f_back
+
+
+@functools.cache
+def _is_user_file(path: str) -> bool:
+    if path.startswith(_LIBRARIES):
+        return path.startswith(_USER_CODE_IN_PACKAGE)
+    if f"{os.sep}optree{os.sep}" in path:
+        return False
+    return not path.startswith(_STANDARD_LIBRARY) or "-packages" in path
+
+
+def _format_line(path: str, line: int) -> str:
+    return sys.intern(f"{os.path.basename(path)}:{line}  {linecache.getline(path, line).strip()}")

@@ -1,0 +1,73 @@
+"""The kinds of op that passes tell apart."""
+
+import functools
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fntrainer import _torch
+from fntrainer.graph.values import is_dynamic
+
+aten = torch.ops.aten
+
+VIEWS = {aten.reshape.default, aten.permute.default, aten.expand.default, aten.slice.Tensor}
+FACTORIES = {aten.full.default, aten.arange.start_step}
+# Ops whose arithmetic outweighs their memory traffic. Primitives add themselves.
+HEAVY = {
+    aten.mm.default,
+    aten.bmm.default,
+    aten.convolution.default,
+    aten.convolution_backward.default,
+}
+_UNTAGGED_POINTWISE = {
+    aten._to_copy.default,
+    aten.floor_divide.default,
+    aten.floor_divide.Scalar,
+}
+
+
+@functools.cache
+def is_pointwise(target: Any) -> bool:
+    return target in _UNTAGGED_POINTWISE or torch.Tag.pointwise in getattr(target, "tags", ())
+
+
+def is_random(target: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+@functools.cache
+def is_mutating(target: Any) -> bool:
+    return isinstance(target, _torch.OpOverload) and _torch.schema(target).is_mutable
+
+
+def is_check(node: Node) -> bool:
+    """Whether the node is there only to raise an error, so that having no user is no fault."""
+    return node.target in (aten._assert_async.msg, aten._linalg_check_errors.default)
+
+
+def is_item(node: Node) -> bool:
+    """Whether the node picks one result of an op that has several."""
+    return node.target is operator.getitem
+
+
+def is_floating(node: Node) -> bool:
+    """Whether the node is free to compute, and so is repeated in each region that uses it."""
+    return (node.target in VIEWS or node.target in FACTORIES) and not is_dynamic(node)
+
+
+def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """An op's arguments by their names in its schema, defaults included."""
+    declared = _torch.schema(op).arguments
+    named = {argument.name: argument.default_value for argument in declared}
+    return named | dict(zip(named, args, strict=False)) | dict(kwargs)
+
+
+def draws(op: Any, args: Any, kwargs: Any) -> bool:
+    """Whether this call uses torch's generator. Some ops do so only with dropout switched on."""
+    if not is_random(op):
+        return False
+    given = named_arguments(op, args, kwargs)
+    off = given.get("dropout_p") == 0 or False in (given.get("train"), given.get("training"))
+    return not off

@@ -1,0 +1,103 @@
+"""Abstract values: each node's shape, dtype and device, in `node.meta["val"]`.
+
+Graphs are stride-free, so equal values are one shared fake tensor, and inference is a dict lookup
+after the first layer.
+"""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fntrainer import _torch
+
+FAKE_MODE = _torch.new_fake_mode()
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_interned: dict[Hashable, torch.Tensor] = {}
+_inferred: dict[Hashable, Any] = {}
+
+
+def abstract(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    key = (tuple(shape), dtype, device)
+    if key not in _interned:
+        with _torch.without_modes(), torch.inference_mode(False), FAKE_MODE:
+            _interned[key] = torch.empty(key[0], dtype=dtype, device=device)
+    return _interned[key]
+
+
+def abstract_like(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return abstract(value.shape, value.dtype, value.device)
+    return tuple(map(abstract_like, value)) if isinstance(value, tuple | list) else value
+
+
+def fresh(value: torch.Tensor) -> torch.Tensor:
+    """A fake tensor that nothing shares, as a tracer needs for each input."""
+    with FAKE_MODE:
+        return torch.empty(value.shape, dtype=value.dtype, device=value.device)
+
+
+def value_of(node: Node) -> Any:
+    return node.meta["val"]
+
+
+def is_symbolic(value: Any) -> bool:
+    """Whether this is, or has a size that is, known only once the step runs."""
+    if isinstance(value, torch.Tensor):
+        return any(isinstance(size, torch.SymInt) for size in value.shape)
+    if isinstance(value, tuple | list):
+        return any(map(is_symbolic, value))
+    return isinstance(value, _SYMBOLS)
+
+
+def is_dynamic(node: Node) -> bool:
+    """Whether the node makes or uses a number or a shape that the host reads from the device."""
+    return bool(node.meta.get("dynamic"))
+
+
+def nbytes(value: Any) -> int:
+    """The size of a value; 0 where it depends on the data."""
+    if isinstance(value, torch.Tensor) and not is_symbolic(value):
+        return value.numel() * value.element_size()
+    return sum(map(nbytes, value)) if isinstance(value, tuple | list) else 0
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    if isinstance(value, tuple | list):
+        return f"({', '.join(map(describe, value))})"
+    return repr(value)
+
+
+def freeze(argument: Any, by_value: bool) -> Hashable:
+    """A hashable form of an op's arguments, with nodes standing for themselves or their values."""
+    if isinstance(argument, Node):
+        if not by_value:
+            return argument
+        value = argument.meta["val"]
+        return (Node, tuple(map(id, value)) if isinstance(value, tuple) else id(value))
+    if isinstance(argument, tuple | list):
+        return tuple([freeze(item, by_value) for item in argument])
+    if isinstance(argument, dict):
+        return tuple([(name, freeze(item, by_value)) for name, item in argument.items()])
+    # 1, 1.0 and True are equal in Python, as are 0.0 and -0.0, but they give different results.
+    return repr(argument) if isinstance(argument, float | bool | complex) else argument  # type: ignore[no-any-return]
+
+
+def infer(target: Any, args: Any, kwargs: Any) -> Any:
+    """The abstract result of calling `target` on nodes whose values are static."""
+    key = (target, freeze(args, True), freeze(kwargs, True))
+    if key in _inferred:
+        return _inferred[key]
+    result = run_abstractly(target, args, kwargs)
+    if not is_symbolic(result):
+        result = _inferred[key] = abstract_like(result)
+    return result
+
+
+def run_abstractly(target: Any, args: Any, kwargs: Any) -> Any:
+    args, kwargs = torch.fx.map_arg((args, kwargs), value_of)
+    with _torch.without_modes(), FAKE_MODE, FAKE_MODE.shape_env.ignore_fresh_unbacked_symbols():
+        return target(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""From one rank's graph to regions and instructions."""

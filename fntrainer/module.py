@@ -1,0 +1,123 @@
+"""An `nn.Module` as a pure function of its tensors."""
+
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fntrainer import tree
+from fntrainer.graph.info import user_line
+from fntrainer.sharding.errors import Error, suggest
+from fntrainer.tracing.naming import SCOPE, TRACING, mark
+
+Tensors = Mapping[str, Tensor]
+
+
+def from_module(module: nn.Module, training: bool | None = None) -> "FunctionalModule":
+    """Wraps a module, unedited. `training` overrides the mode that each submodule is in now."""
+    if not isinstance(module, nn.Module):
+        raise Error(f"from_module takes an nn.Module, not a {type(module).__name__}.")
+    return FunctionalModule(module, training)
+
+
+class FunctionalModule:
+    """What `from_module` returns. Nothing here alters the module.
+
+    Attributes:
+        params: Copies of the parameters by PyTorch's names, a tied weight once.
+        buffers: Copies of the buffers, likewise.
+        trainable: The names of the parameters with `requires_grad`.
+    """
+
+    def __init__(self, module: nn.Module, training: bool | None) -> None:
+        self._module = module
+        self._modes = {m: m.training if training is None else training for m in module.modules()}
+        self.params = {name: _copy(name, x) for name, x in module.named_parameters()}
+        self.buffers = {name: _copy(name, x) for name, x in module.named_buffers()}
+        self.trainable = tuple(name for name, x in module.named_parameters() if x.requires_grad)
+
+    def apply(self, tensors: Tensors, /, *args: Any, **kwargs: Any) -> Any:
+        """The module's output. What `tensors` leaves out keeps the module's own value."""
+        return self.apply_mutable(tensors, {}, *args, **kwargs)[0]
+
+    def apply_mutable(
+        self, params: Tensors, buffers: Tensors, /, *args: Any, **kwargs: Any
+    ) -> tuple[Any, dict[str, Tensor]]:
+        """The module's output, and the new values of `buffers`, such as BatchNorm's statistics."""
+        own = self._own_tensors()
+        tensors = own | self._checked(params, own) | self._checked(buffers, own)
+        for name, _ in self._module.named_buffers():
+            tensors[name] = tensors[name].clone()
+        with self._borrowed():
+            output = torch.func.functional_call(self._module, tensors, args, kwargs)
+        return output, {name: tensors[name].detach() for name in buffers}
+
+    def state_dict(self, params: Tensors, buffers: Tensors | None = None) -> dict[str, Any]:
+        """What `module.load_state_dict` takes, with a tied weight under each of its names."""
+        own = self._own_tensors()
+        tensors = own | self._checked(params, own) | self._checked(buffers or {}, own)
+        named = (*self._module.named_parameters(), *self._module.named_buffers())
+        by_identity = {id(tensor): tensors[name] for name, tensor in named}
+        state = self._module.state_dict(keep_vars=True)
+        return {name: by_identity.get(id(value), value) for name, value in state.items()}
+
+    def _own_tensors(self) -> dict[str, Tensor]:
+        named = (*self._module.named_parameters(), *self._module.named_buffers())
+        return {name: tensor.detach() for name, tensor in named}
+
+    def _checked(self, given: Tensors, own: Tensors) -> dict[str, Tensor]:
+        if not isinstance(given, Mapping):
+            raise Error(
+                f"Expected a dict of the module's tensors, not a {type(given).__name__}.",
+                user_line(),
+                "Call it as model.apply(params, *inputs).",
+            )
+        for name, tensor in given.items():
+            if name not in own:
+                raise Error(f"The module has no tensor {name!r}.", user_line(), suggest(name, own))
+            if not isinstance(tensor, Tensor) or tensor.shape != own[name].shape:
+                found = list(tensor.shape) if isinstance(tensor, Tensor) else type(tensor).__name__
+                raise Error(f"{name} is {found}, not {list(own[name].shape)}.", user_line())
+        return dict(given)
+
+    @contextlib.contextmanager
+    def _borrowed(self) -> Iterator[None]:
+        """Sets each submodule's mode and scope, and afterwards undoes whatever forward stored."""
+        with contextlib.ExitStack() as stack:
+            for name, module in self._module.named_modules():
+                stack.callback(_restore, vars(module), dict(vars(module)))
+                module.training = self._modes.get(module, module.training)
+                if name and TRACING.get():
+                    scope = ".".join(filter(None, (SCOPE.get(), name)))
+                    for hook in _name_submodule(module, scope):
+                        stack.callback(hook.remove)
+            yield
+
+
+def _copy(name: str, tensor: Tensor) -> Tensor:
+    if nn.parameter.is_lazy(tensor):
+        raise Error(f"{name} has no shape yet.", "Call the module once before from_module.")
+    return tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+def _restore(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
+    attributes.clear()
+    attributes.update(saved)
+
+
+def _name_submodule(module: nn.Module, scope: str) -> list[Any]:
+    tokens = []
+
+    def enter(*_: Any) -> None:
+        tokens.append(SCOPE.set(scope))
+
+    def leave(_: Any, __: Any, output: Any) -> None:
+        mark(next((x for x in tree.leaves(output) if isinstance(x, Tensor)), None), scope)
+        SCOPE.reset(tokens.pop())
+
+    return [
+        module.register_forward_pre_hook(enter, prepend=True),
+        module.register_forward_hook(leave, always_call=True),
+    ]

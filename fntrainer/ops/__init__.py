@@ -1,0 +1,5 @@
+"""Primitives for models. They stay whole in the graph until lowering picks a device's kernel."""
+
+from fntrainer.ops._attention import attention
+
+__all__ = ["attention"]

@@ -1,0 +1,152 @@
+"""Attention, and its derivatives."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fntrainer import _torch
+from fntrainer.graph.info import user_line
+from fntrainer.ops._attention_kernels import BACKWARD, FORWARD, unfused, unfused_backward
+from fntrainer.sharding.errors import Error, PerformanceWarning
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    segment_ids: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """`softmax(q @ k.T * scale) @ v` for each head, on the device's fused kernel.
+
+    Args:
+        q: [batch, seq, heads, dim].
+        k: [batch, kv_seq, kv_heads, dim]. Consecutive query heads share a key head.
+        v: [batch, kv_seq, kv_heads, value_dim].
+        causal: Whether position i sees only keys 0 to i.
+        segment_ids: [batch, seq]. A token sees only those with the same id.
+        scale: By default `dim ** -0.5`.
+
+    Returns:
+        [batch, seq, heads, value_dim].
+    """
+    if not _fits(q, k, v):
+        raise Error(
+            f"attention cannot take q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}.",
+            user_line(),
+            "Give each as [batch, seq, heads, dim] in one dtype. q and k share dim, k and v share"
+            " seq and heads, and their heads divide q's.",
+        )
+    mask = None
+    if segment_ids is not None:
+        if not segment_ids.shape == q.shape[:2] == k.shape[:2]:
+            raise Error(
+                f"segment_ids is {list(segment_ids.shape)}, but must be [batch, seq] of q and k.",
+                user_line(),
+            )
+        mask = segment_ids[:, None, :, None] == segment_ids[:, None, None, :]
+    return _attend(q, k, v, mask, causal, scale, 0.0)
+
+
+def sdpa_as_primitive(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor | None:
+    """`F.scaled_dot_product_attention` as the primitive; None for a form that it lacks."""
+    if not query.ndim == key.ndim == value.ndim == 4:
+        return None
+    if not enable_gqa and key.shape[1] not in (1, query.shape[1]):
+        return None
+    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
+    if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
+        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    if not _fits(q, k, v):
+        return None
+    if attn_mask is not None:
+        attn_mask = attn_mask.reshape((1,) * (4 - attn_mask.ndim) + attn_mask.shape)
+    if dropout_p:
+        warnings.warn(
+            "Attention dropout draws from the key, which a fused kernel cannot do, so every score"
+            " is stored. Set the attention dropout rate to 0 to save time and memory.",
+            PerformanceWarning,
+            stacklevel=1,
+        )
+    return _attend(q, k, v, attn_mask, is_causal, scale, dropout_p).transpose(1, 2)
+
+
+def _fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return (
+        q.ndim == k.ndim == v.ndim == 4
+        and q.dtype == k.dtype == v.dtype
+        and k.shape[:3] == v.shape[:3]
+        and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
+        and q.shape[2] % k.shape[2] == 0
+    )
+
+
+def _only_reverse_mode() -> bool:
+    return set(_torch.func_transforms()) <= {"Grad"}
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float | None, dropout: float
+) -> Tensor:
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    learned_mask = mask is not None and mask.requires_grad
+    with torch.autocast(q.device.type, enabled=False):
+        if dropout or learned_mask or isinstance(scale, Tensor) or not _only_reverse_mode():
+            return unfused(q, k, v, mask, causal, scale, dropout)
+        return _Attention.apply(q, k, v, mask, bool(causal), float(scale))[0]  # type: ignore[no-any-return]
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(*args: Any) -> Any:
+        return FORWARD(*args)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        q, k, v, mask, *ctx.options = inputs
+        ctx.save_for_backward(q, k, v, *output, mask)
+        ctx.mark_non_differentiable(output[1])
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        q, k, v, out, lse, mask = ctx.saved_tensors
+        if _only_reverse_mode():
+            found = _Backward.apply(grads[0], q, k, v, out.detach(), lse, mask, *ctx.options)
+        else:
+            found = unfused_backward(grads[0], q, k, v, mask, *ctx.options)
+        return *found, None, None, None
+
+
+class _Backward(torch.autograd.Function):
+    """The fused gradient. Higher derivatives go through the unfused formula."""
+
+    @staticmethod
+    def forward(*args: Any) -> Any:
+        return BACKWARD(*args)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        grad, q, k, v, _out, _lse, mask, *ctx.options = inputs
+        ctx.save_for_backward(grad, q, k, v, mask)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        *operands, mask = ctx.saved_tensors
+
+        def gradient(grad: Tensor, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, ...]:
+            return unfused_backward(grad, q, k, v, mask, *ctx.options)
+
+        return *torch.func.vjp(gradient, *operands)[1](grads), None, None, None, None, None

@@ -1,0 +1,1 @@
+"""The partitioner: from the whole step to what each rank runs."""

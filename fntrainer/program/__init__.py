@@ -1,0 +1,1 @@
+"""What transforms take and return."""

@@ -1,0 +1,153 @@
+"""What a rank's instructions cost, read off them without running anything."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from torch.fx import Node, map_arg
+from torch.utils.flop_counter import flop_registry
+
+from fntrainer.graph import kinds
+from fntrainer.graph.builder import outputs_of
+from fntrainer.graph.values import is_dynamic, nbytes, value_of
+from fntrainer.ops import _attention_kernels as attention
+from fntrainer.program.instructions import (
+    Buffer,
+    Call,
+    Free,
+    HostSync,
+    RankProgram,
+    Region,
+    Start,
+    Wait,
+    format_instruction,
+    reads,
+    writes,
+)
+
+
+@dataclass(frozen=True)
+class Collective:
+    """One collective, send or receive. `bytes` is the larger of its input and its output."""
+
+    kind: str
+    axes: tuple[str, ...]
+    bytes: int
+    scope: str
+    phase: str
+    source: str
+
+
+@dataclass(frozen=True)
+class MemoryAnalysis:
+    """Bytes on one rank: its share of the arguments and results, and the most held at once."""
+
+    argument_bytes: int
+    output_bytes: int
+    peak_bytes: int
+
+
+def size(buffers: tuple[Buffer, ...]) -> int:
+    return sum(nbytes(buffer.value) for buffer in buffers)
+
+
+def collectives(program: RankProgram) -> list[Collective]:
+    return [
+        Collective(s.kind, s.axes, max(size(s.inputs), size(s.outputs)), *s.origin[:3])
+        for s in program.starts()
+    ]
+
+
+def node_flops(node: Node) -> int:
+    if node.target not in kinds.HEAVY or is_dynamic(node):
+        return 0
+    args, kwargs = map_arg((node.args, node.kwargs), value_of)
+    if node.target in (attention.FORWARD, attention.BACKWARD):
+        backward = node.target is attention.BACKWARD
+        q, k, v = args[backward : 3 + backward]
+        pairs = math.prod(q.shape[:3]) * k.shape[1]
+        return int(2 * pairs * (q.shape[3] + v.shape[3]) * (1 + backward))
+    formula = flop_registry[node.target.overloadpacket]  # type: ignore[union-attr]
+    return int(formula(*args, **kwargs, out_val=value_of(node)))
+
+
+@functools.lru_cache(maxsize=1024)
+def region_flops(region: Region) -> int:
+    return sum(map(node_flops, region.graph.nodes))
+
+
+def flops(program: RankProgram) -> int:
+    return sum(region_flops(call.region) for call in program.calls())
+
+
+def memory(program: RankProgram) -> MemoryAnalysis:
+    arguments = live = peak = size(tuple(program.sources))
+    for step in program.instructions:
+        if isinstance(step, Call):
+            reused = tuple(step.outputs[output] for output, _ in step.reuses)
+            peak = max(peak, live + _region_peak(step.region, step.reuses))
+            live += size(step.outputs)
+            peak = max(peak, live - size(reused))
+        elif isinstance(step, Start):
+            live += size(step.outputs)
+            peak = max(peak, live)
+        elif isinstance(step, Free):  # The caller keeps what it did not donate.
+            live -= size(tuple(b for b in step.buffers if b.reusable or b not in program.sources))
+    return MemoryAnalysis(arguments, size(tuple(filter(None, program.outputs))), peak)
+
+
+@functools.lru_cache(maxsize=1024)
+def _region_peak(region: Region, reuses: tuple[tuple[int, int], ...]) -> int:
+    """The most that a region allocates at once, given that chains of pointwise ops fuse."""
+    outputs = outputs_of(region.graph)
+    in_place = {outputs[output] for output, _ in reuses}
+    nodes = [node for node in region.graph.nodes if node.op == "call_function"]
+    held: dict[Node, set[Node]] = {}
+    last_use: dict[Node, Node] = {}
+    for node in nodes:
+        read = set().union(*(held.get(operand, ()) for operand in node.all_input_nodes))
+        last_use.update(dict.fromkeys(read, node))
+        fused = kinds.is_floating(node) or kinds.is_item(node)
+        if kinds.is_pointwise(node.target):
+            fused = node in in_place or not _must_be_stored(node)
+        held[node] = read if fused else {node}
+    kept = set().union(*(held.get(node, ()) for node in outputs if node not in in_place))
+    live = peak = 0
+    for node in nodes:
+        live += nbytes(value_of(node)) if node in held[node] else 0
+        peak = max(peak, live)
+        read = set().union(*(held.get(operand, ()) for operand in node.all_input_nodes))
+        live -= sum(nbytes(value_of(n)) for n in read - kept if last_use[n] is node)
+    return peak
+
+
+def _must_be_stored(node: Node) -> bool:
+    return any(
+        user.op == "output"
+        or user.target in kinds.HEAVY
+        or (kinds.is_floating(user) and _must_be_stored(user))
+        for user in node.users
+    )
+
+
+def first_fault(program: RankProgram) -> str | None:
+    """Why these instructions cannot run as they stand, if there is a reason."""
+    ready = set(program.sources)
+    in_flight: set[Start] = set()
+    for step in program.instructions:
+        if isinstance(step, Wait):
+            if step.start not in in_flight:
+                return f"`{format_instruction(step)}` has no start before it."
+            in_flight.remove(step.start)
+            ready.update(step.start.outputs)
+        if isinstance(step, HostSync) and in_flight:
+            return f"`{format_instruction(step)}` comes while communication is in flight."
+        if missing := [buffer for buffer in reads(step) if buffer not in ready]:
+            return f"`{format_instruction(step)}` reads {missing[0]} before it is ready."
+        if isinstance(step, Start):
+            in_flight.add(step)
+        else:
+            ready.update(writes(step))
+    if in_flight:
+        return f"Nothing waits for `{format_instruction(next(iter(in_flight)))}`."
+    return None

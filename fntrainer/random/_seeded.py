@@ -1,0 +1,164 @@
+"""Feeds torch's own random ops from a key."""
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from fntrainer import _torch
+from fntrainer.graph import kinds
+from fntrainer.graph.info import called_from, user_line
+from fntrainer.ops._attention import sdpa_as_primitive
+from fntrainer.random import _draws as draws
+from fntrainer.random._keys import fold_in
+from fntrainer.sharding.errors import Error
+
+
+@contextlib.contextmanager
+def seeded(key: Tensor) -> Iterator[None]:
+    """Inside this block, torch's draws (`F.dropout`, `torch.randn_like`, ...) come from `key`.
+
+    The nth draw uses `fold_in(key, n)`, with or without `jit`. Put the block inside the step, and
+    pass a new key to each call.
+    """
+    fold_in(key, 0)  # Refuses a bad key here, and not at some later draw.
+    # A fused attention kernel would draw from its own generator.
+    with sdpa_kernel(SDPBackend.MATH), _KeyedAttention(), _KeyedDraws(key):
+        yield
+
+
+def refuse_checkpointing() -> None:
+    if called_from("torch.utils.checkpoint"):
+        raise Error(
+            "torch.utils.checkpoint cannot be used in a traced or seeded step.",
+            user_line(),
+            "It replays torch's global generator, and its second run cannot be told from the first.",
+            "Call the function directly (in transformers: gradient_checkpointing_disable()).",
+        )
+
+
+class _KeyedAttention(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.scaled_dot_product_attention:
+            result = sdpa_as_primitive(*args, **kwargs)
+            if result is not None:
+                return result
+        return func(*args, **kwargs)
+
+
+class _KeyedDraws(_torch.DispatchMode):
+    def __init__(self, key: Tensor) -> None:
+        super().__init__()
+        self._key = _torch.outside_func_transforms(key)
+        self._count = itertools.count()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _torch.is_composite(func):  # Under inference_mode, dropout and its callers arrive whole.
+            with self:
+                return func.decompose(*args, **kwargs)
+        if not kinds.draws(func, args, kwargs):
+            return func(*args, **kwargs)
+        refuse_checkpointing()
+        name = func.overloadpacket.__name__
+        if name not in _DRAWS and name not in _FILLS and name + "_" not in _FILLS:
+            raise Error(
+                f"ft.random.seeded cannot draw {name} from a key.",
+                user_line(),
+                "Build this distribution from ft.random.uniform or ft.random.normal.",
+            )
+        given = kinds.named_arguments(func, args, kwargs)
+        key = fold_in(self._key, next(self._count))
+        if name in _DRAWS:
+            return _DRAWS[name](key, given)
+        like = given["self"] if name.endswith("_") else torch.empty_like(given["self"])
+        return like.copy_(_FILLS[name.removesuffix("_") + "_"](key.to(like.device), like, given))
+
+
+def _factory(draw: Callable[..., Tensor], default: Any = None) -> Callable[[Tensor, Any], Tensor]:
+    """An op that makes a new tensor, from a size or from another tensor."""
+
+    def run(key: Tensor, given: dict[str, Any]) -> Tensor:
+        like = given.get("self")
+        shape = given["size"] if like is None else like.shape
+        dtype = given.get("dtype") or (default if like is None else like.dtype)
+        device = given.get("device") or ("cpu" if like is None else like.device)
+        return draw(key.to(device), shape, dtype, given)
+
+    return run
+
+
+def _randint(key: Tensor, shape: Any, dtype: torch.dtype, given: dict[str, Any]) -> Tensor:
+    return draws.randint(key, shape, given.get("low", 0), given["high"], dtype)
+
+
+def _normal(key: Tensor, given: dict[str, Any]) -> Tensor:
+    mean, std = given["mean"], given["std"]
+    if "size" in given:
+        return mean + std * _DRAWS["randn"](key, given)  # type: ignore[no-any-return]
+    like = mean + std
+    return mean + std * draws.normal(key.to(like.device), like.shape, like.dtype)  # type: ignore[no-any-return]
+
+
+def _dropout(key: Tensor, given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    x, rate = given["input"], given["p"]
+    kept = draws.bernoulli(key.to(x.device), 1 - rate, x.shape)
+    return x * kept * (1 / (1 - rate) if rate < 1 else 0), kept
+
+
+def _randperm(key: Tensor, given: dict[str, Any]) -> Tensor:
+    order = draws.uniform(key.to(given["device"] or "cpu"), given["n"], torch.float64)
+    return order.argsort(stable=True).to(given["dtype"] or torch.int64)
+
+
+def _multinomial(key: Tensor, given: dict[str, Any]) -> Tensor:
+    logits, count = given["self"].double().log(), given["num_samples"]
+    key = key.to(logits.device)
+    if given["replacement"]:
+        return draws.categorical(key, logits.unsqueeze(-2).expand(*logits.shape[:-1], count, -1))
+    return (logits + draws.gumbel(key, logits.shape, logits.dtype)).topk(count).indices  # type: ignore[no-any-return]
+
+
+def _fill_integers(key: Tensor, like: Tensor, given: dict[str, Any]) -> Tensor:
+    end = given.get("to")
+    if end is None and like.is_floating_point():
+        end = round(2 / torch.finfo(like.dtype).eps)
+    elif end is None:
+        end = 2 if like.dtype == torch.bool else torch.iinfo(like.dtype).max
+    return draws.randint(key, like.shape, given.get("from", 0), end)
+
+
+def _unit(key: Tensor, like: Tensor) -> Tensor:
+    return draws.open_unit(key, like.shape, like.dtype)
+
+
+_DRAWS: dict[str, Callable[[Tensor, dict[str, Any]], Any]] = {
+    "rand": _factory(lambda key, shape, dtype, _: draws.uniform(key, shape, dtype)),
+    "randn": _factory(lambda key, shape, dtype, _: draws.normal(key, shape, dtype)),
+    "randint": _factory(_randint, torch.int64),
+    "normal": _normal,
+    "native_dropout": _dropout,
+    "randperm": _randperm,
+    "multinomial": _multinomial,
+}
+_DRAWS |= {f"{name}_like": _DRAWS[name] for name in ("rand", "randn", "randint")}
+
+# Ops that overwrite a tensor: each takes the key, that tensor and the op's arguments.
+_FILLS: dict[str, Callable[[Tensor, Tensor, dict[str, Any]], Tensor]] = {
+    "bernoulli_": lambda key, x, a: draws.bernoulli(key, a.get("p", a["self"]), x.shape),
+    "uniform_": lambda key, x, a: draws.uniform(key, x.shape, x.dtype, a["from"], a["to"]),
+    "normal_": lambda key, x, a: a["mean"] + a["std"] * draws.normal(key, x.shape, x.dtype),
+    "log_normal_": lambda key, x, a: _FILLS["normal_"](key, x, a).exp(),
+    "exponential_": lambda key, x, a: -_unit(key, x).log() / a["lambd"],
+    "cauchy_": lambda key, x, a: (
+        a["median"] + a["sigma"] * (torch.pi * (_unit(key, x) - 0.5)).tan()
+    ),
+    "random_": _fill_integers,
+}

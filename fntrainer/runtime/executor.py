@@ -1,0 +1,136 @@
+"""Runs one rank's instructions, over any communicator."""
+
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from fntrainer.backends import Kernel, compile_region
+from fntrainer.program.instructions import (
+    Argument,
+    Buffer,
+    Call,
+    Coordinate,
+    Free,
+    HostSync,
+    RankProgram,
+    Start,
+    Wait,
+)
+
+
+class Communicator(Protocol):
+    def start(self, step: Start, inputs: list[Tensor], outputs: list[Tensor]) -> Any:
+        """Begins to fill `outputs`, and returns what the matching `Wait` yields."""
+
+    def host_sync(self, step: HostSync) -> None: ...
+
+
+class Executor:
+    """A stage's instructions with every region compiled, so that no compile delays a peer."""
+
+    def __init__(self, program: RankProgram, backend: str) -> None:
+        self._program = program
+        self._slots: dict[Buffer, int] = {}
+        self._kernels: dict[Any, Kernel] = {}
+        self._arguments = [
+            (self._slot(buffer), source.index)
+            for buffer, source in program.sources.items()
+            if isinstance(source, Argument)
+        ]
+        following = (*program.instructions[1:], None)
+        self._steps = [
+            self._prepare(step, after, backend)
+            for step, after in zip(program.instructions, following, strict=False)
+        ]
+        self._fixed = [
+            (self._slot(buffer), source, buffer.value.device)
+            for buffer, source in program.sources.items()
+            if not isinstance(source, Argument)
+        ]
+        self._outputs = [buffer and self._slot(buffer) for buffer in program.outputs]
+
+    def run(
+        self, arguments: list[Any], where: Mapping[str, int], communicator: Communicator | None
+    ) -> Generator[Any, None, list[Any]]:
+        """Yields at each `Wait`, to be resumed once that is done. Empties `arguments`."""
+        values: list[Any] = [None] * len(self._slots)
+        for slot, index in self._arguments:
+            values[slot] = arguments[index]
+        arguments.clear()
+        for slot, source, device in self._fixed:
+            if isinstance(source, Coordinate):
+                values[slot] = torch.full((), where[source.axis], device=device)
+            else:
+                values[slot] = source.detach().to(device).contiguous()
+        pending: dict[Start, Any] = {}
+        for step in self._steps:
+            if isinstance(step, Wait):
+                yield pending.pop(step.start)
+            elif isinstance(step, Start):
+                assert communicator is not None
+                inputs = [values[self._slots[buffer]] for buffer in step.inputs]
+                pending[step] = communicator.start(step, inputs, self._allocate(step, values))
+                del inputs
+            elif isinstance(step, HostSync):
+                if communicator is not None:
+                    communicator.host_sync(step)
+            else:
+                step(values)
+        return [None if slot is None else values[slot] for slot in self._outputs]
+
+    def _allocate(self, step: Start, values: list[Any]) -> list[Tensor]:
+        likes = (buffer.value for buffer in step.outputs)
+        outputs = [torch.empty(v.shape, dtype=v.dtype, device=v.device) for v in likes]
+        for buffer, output in zip(step.outputs, outputs, strict=True):
+            values[self._slots[buffer]] = output
+        return outputs
+
+    def _slot(self, buffer: Buffer) -> int:
+        return self._slots.setdefault(buffer, len(self._slots))
+
+    def _slots_of(self, buffers: Sequence[Buffer]) -> list[int]:
+        return [self._slot(buffer) for buffer in buffers]
+
+    def _prepare(self, step: Any, following: Any, backend: str) -> Any:
+        if isinstance(step, Call):
+            return self._call(
+                step, following.buffers if isinstance(following, Free) else (), backend
+            )
+        if isinstance(step, Free):
+            return _free(self._slots_of(step.buffers))
+        if isinstance(step, Start):
+            self._slots_of(step.outputs)
+        return step
+
+    def _call(
+        self, step: Call, freed: Sequence[Buffer], backend: str
+    ) -> Callable[[list[Any]], None]:
+        key = (step.region, step.reuses)
+        if key not in self._kernels:
+            self._kernels[key] = compile_region(step.region, step.reuses, backend)
+        kernel, reused = self._kernels[key], dict(step.reuses)
+        inputs, outputs = self._slots_of(step.inputs), self._slots_of(step.outputs)
+        fresh = [slot for index, slot in enumerate(outputs) if index not in reused]
+        moves = [(outputs[output], inputs[into]) for output, into in step.reuses]
+        # Dropping these first lets the kernel free each one as soon as it is done with it.
+        release = _free(sorted(set(inputs).intersection(self._slots_of(freed))))
+
+        def call(values: list[Any]) -> None:
+            operands = [values[slot] for slot in inputs]
+            for output, into in moves:
+                values[output] = values[into]
+            release(values)
+            for slot, result in zip(fresh, kernel(operands), strict=True):
+                values[slot] = result
+
+        return call
+
+
+def _free(slots: list[int]) -> Callable[[list[Any]], None]:
+    def free(values: list[Any]) -> None:
+        for slot in slots:
+            values[slot] = None
+
+    return free

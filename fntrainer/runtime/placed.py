@@ -1,0 +1,76 @@
+"""Tensors that know where their parts live."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fntrainer import _torch
+from fntrainer.sharding.errors import Error
+from fntrainer.sharding.placement import Placement
+
+
+class Abstract(Tensor):
+    """A shape, a dtype and a placement, with no data."""
+
+    placement: Placement | None
+    __torch_function__ = _torch.no_torch_function  # type: ignore[assignment]
+
+    @staticmethod
+    def like(value: Tensor, placement: Placement | None) -> "Abstract":
+        found = torch.empty(value.shape, dtype=value.dtype, device="meta").as_subclass(Abstract)
+        found.placement = placement
+        return found
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        where = f", {self.placement}" if self.placement else ""
+        return f"Abstract({list(self.shape)}, {self.dtype}{where})"
+
+
+class Simulated(Tensor):
+    """A sharded result on a simulated mesh. Any op on it sees the whole value."""
+
+    placement: Placement
+    parts: Sequence[Tensor | None]  # By rank.
+    __torch_function__ = _torch.no_torch_function  # type: ignore[assignment]
+
+    @staticmethod
+    def of(like: Tensor, placement: Placement, parts: Sequence[Tensor | None]) -> "Simulated":
+        device = next(part.device for part in parts if part is not None)
+        found: Simulated = _torch.wrapper_tensor(Simulated, like.shape, like.dtype, device)
+        found.placement, found.parts = placement, parts
+        return found
+
+    def whole(self) -> Tensor:
+        found = torch.empty(self.shape, dtype=self.dtype, device=self.device)
+        for rank, part in enumerate(self.parts):
+            if part is not None:
+                found[self.placement.slices(self.shape, rank)] = part
+        return found
+
+    def tolist(self) -> Any:
+        return self.whole().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.whole().numpy(force=force)
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if _torch.schema(func).is_mutable and isinstance(args[0], Simulated):
+            raise Error(
+                "A sharded result of a simulated mesh cannot be changed in place.",
+                "Compute a new tensor from it, and pass that.",
+            )
+        args, kwargs = torch.fx.node.map_aggregate(
+            (args, kwargs or {}), lambda x: x.whole() if isinstance(x, Simulated) else x
+        )
+        return func(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Simulated({self.whole()!r}, {self.placement})"
+
+
+def placement_of(tensor: Any) -> Placement | None:
+    """Where a tensor lies; None for a plain one, which is the whole value on every rank."""
+    return getattr(tensor, "placement", None)

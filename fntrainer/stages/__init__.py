@@ -1,0 +1,1 @@
+"""`jit`, and the stages that it takes a function through: traced, lowered, compiled."""

@@ -1,0 +1,155 @@
+"""The second stage: the program after its transforms, to look at or to compile."""
+
+import difflib
+from collections.abc import Sequence
+from typing import Any
+
+from fntrainer import _torch
+from fntrainer.lowering.memory import assign_memory
+from fntrainer.partition.partition import partition
+from fntrainer.program import analysis
+from fntrainer.program.instructions import RankProgram, format_graph, format_instruction
+from fntrainer.program.program import Fallback, Partitioned, Program, Transform
+from fntrainer.runtime.placed import Abstract, placement_of
+from fntrainer.sharding.errors import Error, suggest
+from fntrainer.sharding.mesh import Mesh, coordinates
+from fntrainer.stages.arguments import Arguments, Binder
+from fntrainer.stages.compiled import Compiled
+from fntrainer.stages.traced import Traced
+
+
+class Lowered:
+    """A step as each rank will run it. Making one needs no data, devices or process group."""
+
+    def __init__(
+        self,
+        traced: Traced,
+        transforms: Sequence[Transform],
+        mesh: Mesh | None,
+        backend: str,
+        binder: Binder,
+    ) -> None:
+        self._traced, self._mesh, self._backend, self._binder = traced, mesh, backend, binder
+        self._compiled: Compiled | None = None
+        program = Program(traced._signature, mesh, traced._graph)
+        self._history = [("trace", program)]
+        early = [t for t in transforms if t.phase in ("rewrite", "annotate")]
+        late = [t for t in transforms if t not in early]
+        with _torch.without_modes():
+            for step in (*early, Transform("partition", "schedule", partition), *late):
+                program = _apply(step, program)
+                self._history.append((step.name, program))
+            self._program = program._map_stages(assign_memory)
+        assert self._program._partitioned is not None
+        self._partitioned: Partitioned = self._program._partitioned
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        """The arguments, in the call's order, as abstract values that carry their placement."""
+        placements = (
+            self._partitioned.inputs if self._mesh else [None] * len(self._partitioned.inputs)
+        )
+        values = map(Abstract.like, self._traced._signature.values, placements)
+        args, kwargs = self._traced._arguments.rebuilt(list(values))
+        return (*args, *kwargs.values())
+
+    def compile(self) -> Compiled:
+        """The step as a function of arguments like the traced ones."""
+        if self._compiled is None:
+            self._compiled = Compiled(self._traced, self._program, self._backend, self._binder)
+        return self._compiled
+
+    def as_text(self, after: str | None = None) -> str:
+        """The final program, or the one after "trace", "partition" or the named transform."""
+        return _as_text(self._program if after is None else self._history[self._find(after)][1])
+
+    def diff(self, transform_name: str) -> str:
+        """What a transform changed, as a unified diff."""
+        index = self._find(transform_name)
+        before, after = (_as_text(self._history[i][1]) for i in (max(index - 1, 0), index))
+        names = f"before {transform_name}", f"after {transform_name}"
+        lines = difflib.unified_diff(before.splitlines(), after.splitlines(), *names, lineterm="")
+        return "\n".join(lines)
+
+    def cost_analysis(self, rank: int = 0) -> dict[str, int]:
+        """A rank's "flops" in matmuls, convolutions and attention, and its "bytes communicated"."""
+        sent = sum(record.bytes for record in self.collectives(rank))
+        return {"flops": analysis.flops(self._stage(rank)), "bytes communicated": sent}
+
+    def memory_analysis(self, rank: int = 0) -> analysis.MemoryAnalysis:
+        """An estimate of a rank's memory, from each buffer's size and lifetime."""
+        return analysis.memory(self._stage(rank))
+
+    def collectives(self, rank: int = 0) -> list[analysis.Collective]:
+        """Each collective, send and receive of one step on a rank, in order."""
+        return analysis.collectives(self._stage(rank))
+
+    def fallbacks(self) -> list[Fallback]:
+        """Each place where something is replicated that was meant to be split, and why."""
+        return list(self._partitioned.fallbacks)
+
+    def _accepts(self, arguments: Arguments) -> bool:
+        """Whether this program serves the call, as it does when it is fed its own results."""
+        if not self._traced._accepts(arguments):
+            return False
+        leaves = (arguments.leaves[index] for index in self._traced._traced_leaves)
+        given = self._traced._signature.placements
+        for index, placement in enumerate(map(placement_of, leaves)):
+            if placement not in (given.get(index), self._partitioned.inputs[index]):
+                return False
+        return True
+
+    def _stage(self, rank: int) -> RankProgram:
+        size, axis = self._mesh.size if self._mesh else 1, self._partitioned.axis
+        if not 0 <= rank < size:
+            raise Error(f"There is no rank {rank}: ranks run from 0 to {size - 1}.")
+        index = coordinates(self._mesh, rank)[axis] if self._mesh and axis else 0
+        return self._partitioned.stages[index]
+
+    def _find(self, name: str) -> int:
+        names = [found for found, _ in self._history]
+        if name not in names:
+            raise Error(f"This step has no transform {name!r}.", suggest(name, names))
+        return names.index(name)
+
+
+def _apply(transform: Transform, program: Program) -> Program:
+    try:
+        result = transform(program)
+    except Error as error:
+        if str(error).startswith(("The edited graph", "The function given to map_graphs")):
+            raise Error(
+                f"The transform {transform.name} left a broken program.", str(error)
+            ) from None
+        raise
+    if not isinstance(result, Program):
+        raise Error(
+            f"The transform {transform.name} returned {type(result).__name__}, not a Program.",
+            "Return program.map_graphs(...).",
+        )
+    for stage in result._partitioned.stages if result._partitioned else ():
+        if fault := analysis.first_fault(stage):
+            raise Error(f"The transform {transform.name} left a broken program.", fault)
+    return result
+
+
+def _as_text(program: Program) -> str:
+    partitioned = program._partitioned
+    if partitioned is None:
+        notes = [
+            f"# {line}" for note in program._annotations.values() for line in str(note).splitlines()
+        ]
+        return "\n".join([*notes, format_graph(program._graph)])
+    parts = []
+    for index, stage in enumerate(partitioned.stages):
+        title = f"ranks at {partitioned.axis}={index}:" if partitioned.axis else "each rank:"
+        lines = [*map(format_instruction, stage.instructions)]
+        parts.append(_block(title, [*lines, f"return {', '.join(map(str, stage.outputs))}"]))
+    regions = {call.region.key: call.region for s in partitioned.stages for call in s.calls()}
+    for key, region in regions.items():
+        parts.append(_block(f"region {key[:8]}:", format_graph(region.graph).splitlines()))
+    return "\n\n".join(parts)
+
+
+def _block(title: str, lines: Sequence[str]) -> str:
+    return "\n  ".join([title, *lines])

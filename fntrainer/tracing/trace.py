@@ -1,0 +1,147 @@
+"""Traces a function of tensors into the normal form."""
+
+import contextlib
+import contextvars
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Interpreter, Node, map_arg
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from fntrainer import _torch
+from fntrainer.graph.builder import Builder, outputs_of
+from fntrainer.graph.info import inherited_origin, user_line
+from fntrainer.graph.values import FAKE_MODE, fresh, value_of
+from fntrainer.sharding.errors import Error
+from fntrainer.tracing.modes import (
+    Interceptor,
+    Recorder,
+    label_new_nodes,
+    mutation_error,
+    written_tensors,
+)
+from fntrainer.tracing.naming import TAG, TRACING
+
+
+def trace(
+    fn: Callable[..., Sequence[Any]],
+    values: Sequence[Tensor],
+    paths: Sequence[str],
+    numbers: Sequence[bool],
+) -> Graph:
+    """The graph of `fn` on tensors like `values`. `numbers` marks those that were Python numbers."""
+
+    def recorded(*inputs: Tensor) -> Sequence[Any]:
+        TRACING.set(True)
+        weak = [x for x, is_number in zip(inputs, numbers, strict=True) if is_number]
+        with Recorder(_graph_in_progress(), inputs, paths), Interceptor(weak):
+            return list(fn(*inputs))
+
+    with _neutral_kernels(), _explained_errors():
+        module = contextvars.Context().run(_make_fx, recorded, values)
+        if any(written_tensors(n.target, n.args, n.kwargs) for n in module.graph.nodes):
+            replay = _Replay(module)
+            with torch.no_grad(), _torch.without_modes():
+                module = _make_fx(_torch.functionalize(lambda *xs: replay.run(*xs)), values)
+    with _torch.without_modes():
+        return _normalize(module.graph, paths)
+
+
+def _make_fx(fn: Callable[..., Any], values: Sequence[Tensor]) -> GraphModule:
+    inputs = [fresh(value) for value in values]
+    with FAKE_MODE:
+        return make_fx(fn, tracing_mode="fake", _error_on_data_dependent_ops=False)(*inputs)  # type: ignore[no-any-return]
+
+
+def _graph_in_progress() -> Graph:
+    mode: Any = get_proxy_mode()
+    return mode.tracer.graph  # type: ignore[no-any-return]
+
+
+class _Replay(Interpreter):
+    """Runs a graph under another tracer, and hands each node's origin on."""
+
+    def run_node(self, node: Node) -> Any:
+        graph = self._traced_into
+        result = super().run_node(node)
+        label_new_nodes(graph, inherited_origin(node))
+        return result
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        self._traced_into = _graph_in_progress()
+        self.extra_traceback = False
+        return super().run(*args, **kwargs)
+
+
+def _normalize(graph: Graph, paths: Sequence[str]) -> Graph:
+    builder = Builder()
+    env: dict[Node, Any] = {}
+    tagged: dict[Node, Node] = {}
+
+    def lookup(node: Node) -> Any:
+        found = env[node]
+        while isinstance(found, Node) and found in tagged:
+            found = tagged[found]
+        return found
+
+    for node, path in zip(graph.find_nodes(op="placeholder"), paths, strict=True):
+        env[node] = builder.input(path.replace(".", "_"), value_of(node))
+    for node in graph.nodes:
+        if node.op in ("placeholder", "output"):
+            continue
+        env[node] = builder.copy(node, lookup)
+        if node.target is TAG:
+            tagged[env[node].args[0]] = env[node]
+    return builder.finish(map_arg(outputs_of(graph), lookup))
+
+
+@contextlib.contextmanager
+def _neutral_kernels() -> Iterator[None]:
+    """Keeps one device's kernels, and the caller's modes, out of the graph."""
+    before = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
+    fast_path = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.cudnn.enabled = torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with (
+            _torch.without_dispatch_modes(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(False),
+            _torch.replaying_views(),
+            sdpa_kernel(SDPBackend.MATH),
+        ):
+            yield
+    finally:
+        torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled = before
+        torch.backends.mha.set_fastpath_enabled(fast_path)
+
+
+@contextlib.contextmanager
+def _explained_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError) as error:
+        line = user_line(reversed(list(traceback.walk_tb(error.__traceback__))))
+        if isinstance(error, _torch.DATA_DEPENDENT_ERRORS):
+            raise Error(
+                "The step's Python code depends on a tensor's value.",
+                line,
+                "Values are unknown while tracing, so no branch, loop or shape can follow one.",
+                "Use torch.where. If the value is a Python int or float argument, list that argument"
+                " in static_argnums.",
+            ) from None
+        if isinstance(error, _torch.NO_FAKE_KERNEL) or "no fake impl" in str(error):
+            raise Error(
+                "The step calls an operator whose result's shape cannot be inferred.",
+                line,
+                str(error).splitlines()[0],
+                "Give the operator a shape function, with torch.library.register_fake.",
+            ) from None
+        if "leaf Variable that requires grad is being used in an in-place" in str(error):
+            raise mutation_error("a tensor that it differentiates by", line) from None
+        raise
