@@ -425,3 +425,11 @@ def test_only_weight_decay_needs_params():
     assert_close(adam.update(grads, adam.init(grads))[0], scalars(w=-0.1))
     with pytest.raises(ft.Error, match=r"update\(grads, state, params\)"):
         adamw.update(grads, adamw.init(grads))
+
+
+@every_optimizer
+def test_equals_the_plain_run_under_jit_with_donation(opt):
+    gradients = [random_tree(seed) for seed in range(1, 5)]
+    step = ft.jit(make_step(opt), backend="eager", donate_argnums=(0, 1))
+    expected = train(opt, random_tree(), gradients)
+    assert_close(train(opt, random_tree(), gradients, step), expected)
