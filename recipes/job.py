@@ -1,0 +1,84 @@
+"""Builds what a recipe describes: the model, the optimizer, the step and its arguments."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import fntrainer as ft
+from fntrainer import optim
+from fntrainer.models import llama
+from fntrainer.recipes import data
+from fntrainer.recipes.schema import Recipe
+
+
+class Job:
+    """A recipe made runnable. `job.step(*job.initial_state(), job.batch(1))` is its first step.
+
+    Building one checks the model, the device and the data, and neither compiles nor writes.
+    """
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.device = _choose_device(recipe.device)
+        self.model = llama.Config(vocab_size=data.VOCAB_SIZE, **dataclasses.asdict(recipe.model))
+        self.corpus = data.load(recipe.data.path, recipe.seq_len)
+        self.optimizer = _optimizer(recipe)
+        self.step = ft.jit(self._step, backend=recipe.backend, donate_argnums=(0, 1))
+        keys = ft.random.split(ft.random.key(recipe.seed), 3)
+        self._init_key, self._data_key, self.sample_key = keys
+
+    def initial_state(self) -> tuple[Any, Any]:
+        params = llama.init(self._init_key.to(self.device), self.model)
+        return params, self.optimizer.init(params)
+
+    def batch(self, step: int) -> data.Batch:
+        sizes = self.recipe.batch_size, self.recipe.seq_len
+        return self._to_device(data.training_batch(self.corpus.train, self._data_key, step, *sizes))
+
+    def validation_batches(self) -> Iterator[data.Batch]:
+        sizes = self.recipe.eval.tokens, self.recipe.batch_size, self.recipe.seq_len
+        return map(self._to_device, data.validation_batches(self.corpus.validation, *sizes))
+
+    def _step(
+        self, params: Any, opt_state: Any, batch: data.Batch
+    ) -> tuple[Any, Any, dict[str, Tensor]]:
+        loss, grads = ft.value_and_grad(llama.loss)(params, batch, self.model)
+        updates, opt_state = self.optimizer.update(grads, opt_state, params)
+        return optim.apply_updates(params, updates), opt_state, {"loss": loss}
+
+    def _to_device(self, batch: data.Batch) -> data.Batch:
+        return {name: x.to(self.device, non_blocking=True) for name, x in batch.items()}
+
+
+def _optimizer(recipe: Recipe) -> optim.GradientTransformation:
+    settings = recipe.optimizer
+    warmup_steps = min(settings.warmup_steps, recipe.steps // 2)
+    schedule = optim.warmup_cosine_decay_schedule(
+        # Starting above zero keeps the first step from being wasted.
+        init_value=settings.learning_rate / (warmup_steps + 1),
+        peak_value=settings.learning_rate,
+        warmup_steps=warmup_steps,
+        decay_steps=recipe.steps,
+        end_value=settings.learning_rate / 10,
+    )
+    return optim.chain(
+        optim.clip_by_global_norm(settings.clip_norm),
+        optim.adamw(schedule, b2=0.95, weight_decay=settings.weight_decay, mask=_matrices),
+    )
+
+
+def _matrices(params: Any) -> Any:
+    return ft.tree.map(lambda leaf: leaf.ndim >= 2, params)
+
+
+def _choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda" and not torch.cuda.is_available():
+        raise ft.Error(
+            f"device=cuda, but torch {torch.__version__} finds no CUDA device.", "Use device=cpu."
+        )
+    return torch.device(name)

@@ -1,0 +1,54 @@
+"""What a run prints: a live bar on a terminal, and plain lines anywhere else."""
+
+import datetime
+import sys
+from collections.abc import Mapping
+
+import rich.console
+import rich.progress
+
+
+class Progress:
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
+        self._console = rich.console.Console(markup=False, highlight=False, emoji=False)
+        self._is_live = self._console.is_interactive and sys.stdout.isatty()
+        self._bar = rich.progress.Progress(
+            rich.progress.BarColumn(bar_width=None),
+            rich.progress.TextColumn("{task.description}"),
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+        )
+        # With no total the bar pulses, until the first row arrives.
+        self._task = self._bar.add_task("starting", total=None)
+
+    def say(self, text: str) -> None:
+        # An untrained model emits escape codes, and bytes that the terminal may not encode.
+        safe = "".join(char if char.isprintable() or char in "\n\t" else "\ufffd" for char in text)
+        encoding = self._console.encoding
+        safe = safe.encode(encoding, "replace").decode(encoding)
+        if self._is_live:
+            self._console.print(safe, soft_wrap=True)
+        else:
+            print(safe, flush=True)
+
+    def show(self, row: Mapping[str, float], seconds_left: float) -> None:
+        parts = [f"step {row['step']}/{self._steps}", f"loss {row['loss']:.4f}"]
+        parts.append(f"{row['tokens_per_second']:,.0f} tokens/s")
+        parts.append(f"{datetime.timedelta(seconds=round(seconds_left))} left")
+        status = "  ".join(parts)
+        self._bar.update(self._task, description=status, completed=row["step"], total=self._steps)
+        if "val_loss" in row:
+            self.say(f"{status}  val_loss {row['val_loss']:.4f}")
+        elif not self._is_live:
+            self.say(status)
+
+    def __enter__(self) -> "Progress":
+        if self._is_live:
+            self._bar.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_live:
+            self._bar.stop()
