@@ -30,8 +30,8 @@ def compile_graph(region: Graph, reuses: Reuses) -> Callable[[list[Any]], Sequen
         with mode:
             values = map(value_of, inputs_of(region))
             inputs = [torch.empty(v.shape, dtype=v.dtype, device=v.device) for v in values]
-            trace = make_fx(runnable(region, reuses).forward, _decompositions(), "fake")
-            module = trace(*inputs)
+            forward = runnable(region, reuses).forward
+            module = make_fx(lambda *xs: forward(*xs), _decompositions(), "fake")(*inputs)
         module.graph.eliminate_dead_code()
         module.recompile()
         return _torch.inductor_compile(module, inputs, mode, {"cpp_wrapper": False})
