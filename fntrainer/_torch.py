@@ -32,7 +32,8 @@ def schema(op: Any) -> Any:
 
 def is_composite(op: Any) -> bool:
     """Whether the op is defined by other ops, and so normally never reaches a dispatch mode."""
-    return bool(op._can_decompose())
+    # `prim.device`, which fake tensors send, is unknown to the dispatcher.
+    return op.namespace != "prim" and bool(op._can_decompose())
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -192,6 +192,8 @@ def _trace(fn: Callable[..., Any], args: Any, kwargs: Any, nodes: list[Node]) ->
         given_args, given_kwargs = map_arg((args, kwargs), lambda _: next(remaining))
         result = fn(*given_args, **given_kwargs)
         outputs.append(result)
+        if isinstance(result, tuple):  # A named tuple would become a node of its own.
+            return tuple(result)
         return [] if result is NotImplemented else result
 
     outputs: list[Any] = []

@@ -1,0 +1,23 @@
+"""Assertions that several test files share."""
+
+import torch
+
+import fntrainer as ft
+
+
+def assert_trees_close(actual, expected, tol=1e-12):
+    """Equal structures, shapes and dtypes, and every element within `tol * (1 + |expected|)`."""
+    found, wanted = ft.tree.structure(actual), ft.tree.structure(expected)
+    assert found == wanted, f"the structures differ:\n  {found}\n  {wanted}"
+    for (path, a), b in zip(
+        ft.tree.leaves_with_path(actual), ft.tree.leaves(expected), strict=True
+    ):
+        name = f"leaf {path or '(root)'}"
+        if not isinstance(b, torch.Tensor):
+            assert not isinstance(a, torch.Tensor) and a == b, f"{name}: {a!r} is not {b!r}"
+            continue
+        assert isinstance(a, torch.Tensor), f"{name}: {a!r} is not a tensor"
+        slack = tol if b.is_floating_point() or b.is_complex() else 0
+        torch.testing.assert_close(
+            a, b, rtol=slack, atol=slack, equal_nan=True, msg=lambda text, n=name: f"{n}: {text}"
+        )
