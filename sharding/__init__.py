@@ -1,1 +1,1 @@
-"""Meshes, specs and the partitioner."""
+"""Meshes, specs, and the rules by which ops split. It knows only torch."""

@@ -1,1 +1,7 @@
-"""Graph transforms for `fntrainer.jit`."""
+"""Graph transforms for `fntrainer.jit`. Pass any subset, in any order."""
+
+from fntrainer.transforms import schedules
+from fntrainer.transforms._microbatch import microbatch
+from fntrainer.transforms._shard import shard
+
+__all__ = ["microbatch", "schedules", "shard"]

@@ -3,12 +3,15 @@
 None has a kernel: lowering turns each into an instruction or an input. `axes` is comma-separated.
 """
 
+import string
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from fntrainer.graph.primitives import empty_like_first, primitive
+from fntrainer.sharding.rules import LINEAR, RULES, by_einsum, pointwise
 
 MICROBATCH = "<microbatch>"
 
@@ -19,6 +22,10 @@ def _no_kernel(*_: Any) -> NoReturn:
 
 def _stacked(x: Tensor, _: Any, count: int) -> Tensor:
     return x.new_empty(count, *x.shape)
+
+
+def _letters(node: Node, stacked: int) -> str:
+    return string.ascii_lowercase[: node.meta["val"].ndim - stacked]
 
 
 def _op(schema: str, fake: Any) -> Any:
@@ -46,3 +53,14 @@ COLLECTIVES = {
 ACCUMULATE = _op("accumulate(Tensor x, str reduction)", empty_like_first)
 COLLECT = _op("collect(Tensor x, Tensor index, int count)", _stacked)
 CARRIES = {ACCUMULATE, COLLECT}
+
+# The identity, with the layout that the partitioner's pin of this number asks for.
+PIN = _op("pin(Tensor x, int number)", empty_like_first)
+
+# To the pass for a later axis, these are ops like any other.
+RULES.update(dict.fromkeys((ALL_REDUCE, ACCUMULATE, PIN), pointwise))
+RULES[ALL_GATHER] = by_einsum(lambda node: "{0}->_{0}".format(_letters(node, 1)))
+RULES[COLLECT] = by_einsum(lambda node: "{0},->_{0}".format(_letters(node, 1)))
+RULES[ALL_TO_ALL] = by_einsum(lambda node: "_{0}->_{0}".format(_letters(node, 1)))
+RULES[REDUCE_SCATTER] = by_einsum(lambda node: "_{0}->{0}".format(_letters(node, 0)))
+LINEAR.update(dict.fromkeys((ALL_REDUCE, REDUCE_SCATTER, ACCUMULATE, PIN), "first"))

@@ -44,6 +44,10 @@ class Fallback:
     reason: str
     source: str = ""
 
+    def __str__(self) -> str:
+        where = f" ({self.source})" if self.source else ""
+        return f"{self.what}, along {self.axis!r}: {self.reason}{where}"
+
 
 @dataclass(frozen=True, eq=False)
 class Partitioned:

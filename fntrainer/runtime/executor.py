@@ -6,7 +6,8 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from fntrainer.backends import Kernel, compile_region
+from fntrainer.backends import Kernel
+from fntrainer.backends.eager import Reuses
 from fntrainer.program.instructions import (
     Argument,
     Buffer,
@@ -15,9 +16,12 @@ from fntrainer.program.instructions import (
     Free,
     HostSync,
     RankProgram,
+    Region,
     Start,
     Wait,
 )
+
+Compiler = Callable[[Region, Reuses], Kernel]
 
 
 class Communicator(Protocol):
@@ -30,7 +34,7 @@ class Communicator(Protocol):
 class Executor:
     """A stage's instructions with every region compiled, so that no compile delays a peer."""
 
-    def __init__(self, program: RankProgram, backend: str) -> None:
+    def __init__(self, program: RankProgram, compiler: Compiler) -> None:
         self._program = program
         self._slots: dict[Buffer, int] = {}
         self._kernels: dict[Any, Kernel] = {}
@@ -41,7 +45,7 @@ class Executor:
         ]
         following = (*program.instructions[1:], None)
         self._steps = [
-            self._prepare(step, after, backend)
+            self._prepare(step, after, compiler)
             for step, after in zip(program.instructions, following, strict=False)
         ]
         self._fixed = [
@@ -93,10 +97,10 @@ class Executor:
     def _slots_of(self, buffers: Sequence[Buffer]) -> list[int]:
         return [self._slot(buffer) for buffer in buffers]
 
-    def _prepare(self, step: Any, following: Any, backend: str) -> Any:
+    def _prepare(self, step: Any, following: Any, compiler: Compiler) -> Any:
         if isinstance(step, Call):
             return self._call(
-                step, following.buffers if isinstance(following, Free) else (), backend
+                step, following.buffers if isinstance(following, Free) else (), compiler
             )
         if isinstance(step, Free):
             return _free(self._slots_of(step.buffers))
@@ -105,11 +109,11 @@ class Executor:
         return step
 
     def _call(
-        self, step: Call, freed: Sequence[Buffer], backend: str
+        self, step: Call, freed: Sequence[Buffer], compiler: Compiler
     ) -> Callable[[list[Any]], None]:
         key = (step.region, step.reuses)
         if key not in self._kernels:
-            self._kernels[key] = compile_region(step.region, step.reuses, backend)
+            self._kernels[key] = compiler(step.region, step.reuses)
         kernel, reused = self._kernels[key], dict(step.reuses)
         inputs, outputs = self._slots_of(step.inputs), self._slots_of(step.outputs)
         fresh = [slot for index, slot in enumerate(outputs) if index not in reused]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fntrainer import _torch
+from fntrainer.runtime.dtensors import placement_of_dtensor
 from fntrainer.sharding.errors import Error
 from fntrainer.sharding.placement import Placement
 
@@ -73,4 +74,7 @@ class Simulated(Tensor):
 
 def placement_of(tensor: Any) -> Placement | None:
     """Where a tensor lies; None for a plain one, which is the whole value on every rank."""
-    return getattr(tensor, "placement", None)
+    placement: Placement | None = getattr(tensor, "placement", None)
+    if placement is None and hasattr(tensor, "device_mesh"):
+        return placement_of_dtensor(tensor)
+    return placement

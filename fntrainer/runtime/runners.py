@@ -1,28 +1,222 @@
-"""Runs a partitioned program."""
+"""Runs a partitioned program on whole or placed tensors: alone, simulated, or as one real rank."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fntrainer.program.program import Program
-from fntrainer.runtime.executor import Executor
-from fntrainer.sharding.mesh import Mesh
+import torch
+from torch import Tensor
+
+from fntrainer.graph.builder import constant_of, outputs_of
+from fntrainer.graph.values import value_of
+from fntrainer.program.program import Partitioned, Program
+from fntrainer.runtime import agreement, dtensors, parts
+from fntrainer.runtime.channels import channels
+from fntrainer.runtime.distributed import DistributedRank
+from fntrainer.runtime.executor import Compiler, Executor
+from fntrainer.runtime.placed import Simulated, placement_of
+from fntrainer.runtime.simulator import SimulatedRank, same_bits, simulate
+from fntrainer.runtime.transfer import local_part, whole
+from fntrainer.runtime.world import join
+from fntrainer.sharding.errors import Error
+from fntrainer.sharding.mesh import Mesh, coordinates, current_rank, is_simulated
+from fntrainer.sharding.placement import Placement
+
+Runner = Callable[[list[Any]], list[Any]]
 
 
 def select_device(mesh: Mesh | None) -> None:
-    return None
+    """Picks this rank's GPU before tracing, since the graph names it."""
+    launched = current_rank() is not None and torch.cuda.is_available()
+    if mesh and mesh.device == "cuda" and mesh.size > 1 and launched and not is_simulated(mesh):
+        join(mesh.size, "cuda")
 
 
-def runner_for(
-    program: Program, results: Sequence[Any], backend: str
-) -> Callable[[list[Any]], list[Any]]:
-    assert program._partitioned is not None
-    executor = Executor(program._partitioned.stages[0], backend)
+def runner_for(program: Program, compiler: Compiler) -> Runner:
+    mesh = program._mesh
+    if mesh and mesh.device == "cuda" and not torch.cuda.is_available():
+        raise Error(
+            f"{mesh!r} needs CUDA, which this machine does not have.",
+            "It can still be lowered here. To run it, use Mesh(device='cpu', ...).",
+        )
+    if mesh is None or mesh.size == 1:
+        return _OneDevice(program, compiler)
+    return SimulatedRanks(program, compiler) if is_simulated(mesh) else _RealRank(program, compiler)
 
-    def run(leaves: list[Any]) -> list[Any]:
+
+class _Base:
+    def __init__(self, program: Program) -> None:
+        assert program._partitioned is not None
+        self.partitioned: Partitioned = program._partitioned
+        self.signature, self.mesh = program._signature, program._mesh or Mesh("cpu")
+        self.results = [value_of(node) for node in outputs_of(program._graph)]
+        placed = zip(self.partitioned.inputs, self.signature.values, strict=True)
+        self.shapes = [placement.padded_shape(value.shape) for placement, value in placed]
+
+    def stage(self, rank: int) -> int:
+        axis = self.partitioned.axis
+        return coordinates(self.mesh, rank)[axis] if axis else 0
+
+    def part(self, index: int, value: Tensor, rank: int, shared: bool) -> Tensor | None:
+        """A rank's part of a whole input. `shared` says that other ranks here read it too."""
+        placement = self.partitioned.inputs[index]
+        part = parts.part_of(value, placement, rank)
+        if part is None:
+            return None
+        # A donated view would keep the whole tensor alive.
+        copy = index in self.signature.donated and (shared or part is not value)
+        return parts.padded(
+            part.to(self.signature.values[index].device, copy=copy), self.shapes[index]
+        )
+
+
+class _OneDevice(_Base):
+    def __init__(self, program: Program, compiler: Compiler) -> None:
+        super().__init__(program)
+        self._executor = Executor(self.partitioned.stages[0], compiler)
+        self._moves = program._mesh is not None
+
+    def __call__(self, leaves: list[Any]) -> list[Any]:
+        if self._moves:
+            leaves = [
+                x.to(like.device) for x, like in zip(leaves, self.signature.values, strict=True)
+            ]
         try:
-            next(executor.run([leaf.contiguous() for leaf in leaves], {}, None))
+            next(self._executor.run([leaf.contiguous() for leaf in leaves], {}, None))
         except StopIteration as finished:
             return finished.value  # type: ignore[no-any-return]
         raise AssertionError("one device has nothing to wait for")
 
-    return run
+
+class SimulatedRanks(_Base):
+    """With `drift`, each rank's regions round differently, as they do on GPUs."""
+
+    def __init__(self, program: Program, compiler: Compiler, drift: float = 0.0) -> None:
+        super().__init__(program)
+        self._drifts = bool(drift)
+        self._channels = set(channels(self.partitioned))
+        stages, ranks = self.partitioned.stages, range(self.mesh.size)
+        if drift:
+            compilers = (_drifting(compiler, 1 + drift * rank) for rank in ranks)
+            self._executors = [Executor(stages[self.stage(r)], c) for r, c in enumerate(compilers)]
+        else:
+            executors = [Executor(stage, compiler) for stage in stages]
+            self._executors = [executors[self.stage(rank)] for rank in ranks]
+
+    def __call__(self, leaves: list[Any]) -> list[Any]:
+        ranks = [SimulatedRank(self.mesh, rank, self._channels) for rank in range(self.mesh.size)]
+        inputs = list(itertools.starmap(self._parts, enumerate(leaves)))
+        runs = [
+            executor.run(
+                [found[rank] for found in inputs], coordinates(self.mesh, rank), ranks[rank]
+            )
+            for rank, executor in enumerate(self._executors)
+        ]
+        del inputs
+        outputs = zip(*simulate(ranks, runs), strict=True)
+        return list(itertools.starmap(self._result, enumerate(outputs)))
+
+    def _parts(self, index: int, leaf: Tensor) -> list[Tensor | None]:
+        if isinstance(leaf, Simulated) and leaf.placement == self.partitioned.inputs[index]:
+            return [None if x is None else parts.padded(x, self.shapes[index]) for x in leaf.parts]
+        value = whole(leaf)
+        return [self.part(index, value, rank, shared=True) for rank in range(self.mesh.size)]
+
+    def _result(self, index: int, found: Sequence[Any]) -> Any:
+        placement, like = self.partitioned.outputs[index], self.results[index]
+        if not isinstance(like, Tensor):
+            return found[0]
+        shape = found[0].shape if placement.is_replicated else like.shape
+        found = [
+            None if part is None else parts.trimmed(part, shape, placement, rank)
+            for rank, part in enumerate(found)
+        ]
+        if (
+            not (self._drifts and like.is_floating_point())
+            and found[0] is not None
+            and found[0].is_cpu
+        ):
+            self._check_replicas(self.signature.output_paths[index], found, placement, shape)
+        return found[0] if placement.is_replicated else Simulated.of(like, placement, found)
+
+    def _check_replicas(
+        self, path: str, found: Sequence[Any], placement: Placement, shape: Any
+    ) -> None:
+        for first, *others in parts.holders(placement, shape).values():
+            for rank in others:
+                if not same_bits(found[first], found[rank]):
+                    raise Error(
+                        f"Simulated ranks {first} and {rank} should hold the same {path}, but differ.",
+                        "A sharding rule or a transform is wrong, or an op is not a pure function.",
+                        "ft.verify(step, *args) finds the place.",
+                    )
+
+
+def _drifting(compiler: Compiler, factor: float) -> Compiler:
+    def compile_region(*region: Any) -> Any:
+        kernel = compiler(*region)
+        return lambda xs: [x * factor if x.is_floating_point() else x for x in kernel(xs)]
+
+    return compile_region
+
+
+class _RealRank(_Base):
+    def __init__(self, program: Program, compiler: Compiler) -> None:
+        super().__init__(program)
+        self._world = world = join(self.mesh.size, self.mesh.device)
+        agreement.check_program(self.partitioned, world)
+        self._communicator = DistributedRank(world, self.mesh, channels(self.partitioned))
+        for placement in self.partitioned.outputs:
+            if not placement.is_replicated:
+                dtensors.container(placement, world)
+        self._executor = Executor(self.partitioned.stages[self.stage(world.rank)], compiler)
+        self._where = coordinates(self.mesh, world.rank)
+        constants = map(constant_of, program._graph.find_nodes(op="get_attr"))
+        self._unchecked: list[tuple[str, Tensor]] | None = [
+            (f"A tensor of shape {list(x.shape)} that the step closes over", x) for x in constants
+        ]
+
+    def __call__(self, leaves: list[Any]) -> list[Any]:
+        if self._unchecked is not None:
+            named = zip(self.signature.paths, leaves, strict=True)
+            agreement.check_inputs([*named, *self._unchecked], self._world)
+            self._unchecked = None
+        inputs = list(itertools.starmap(self._part, enumerate(leaves)))
+        # State that is updated in place keeps its DTensor, which takes longer to make than to fill.
+        wrappers = {
+            index: (inputs[index], leaves[index])
+            for index in self.signature.donated
+            if placement_of(leaves[index]) == self.partitioned.inputs[index]
+        }
+        run = self._executor.run(inputs, self._where, self._communicator)
+        try:
+            while True:
+                self._communicator.finish(next(run))
+        except StopIteration as finished:
+            return [self._result(index, x, wrappers) for index, x in enumerate(finished.value)]
+
+    def _part(self, index: int, leaf: Tensor) -> Tensor | None:
+        given, placement = placement_of(leaf), self.partitioned.inputs[index]
+        if given != placement:
+            return self.part(index, whole(leaf) if given else leaf, self._world.rank, shared=False)
+        if not placement.holds(self._world.rank):
+            return None
+        return parts.padded(local_part(leaf), self.shapes[index])
+
+    def _result(self, index: int, part: Any, wrappers: dict[int, Any]) -> Any:
+        placement, like = self.partitioned.outputs[index], self.results[index]
+        before, result = wrappers.get(self.signature.predecessors.get(index, -1), (None, None))
+        if placement.is_replicated:
+            result = part
+        elif (
+            result is None
+            or part is not before
+            or (part is not None and part is not local_part(result))
+            or placement != placement_of(result)
+        ):
+            if part is not None:
+                part = parts.trimmed(part, like.shape, placement, self._world.rank)
+            result = dtensors.wrap(part, like, placement, self._world)
+        if isinstance(result, Tensor):
+            result.is_step_result = True  # type: ignore[attr-defined]
+        return result

@@ -1,5 +1,6 @@
 """The last stage: a function that runs the program."""
 
+import functools
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -8,8 +9,8 @@ import torch
 from torch import Tensor
 
 from fntrainer import _torch
-from fntrainer.graph.builder import constant_of, outputs_of
-from fntrainer.graph.values import value_of
+from fntrainer.backends import compile_region
+from fntrainer.graph.builder import constant_of
 from fntrainer.program.program import Program
 from fntrainer.runtime.runners import runner_for
 from fntrainer.sharding.errors import Error
@@ -30,8 +31,7 @@ class Compiled:
                 "Pass every parameter and buffer of a module on the meta device as an argument.",
             )
         self._donated = sorted(self._signature.donated)
-        results = [value_of(node) for node in outputs_of(program._graph)]
-        self._runner = runner_for(program, results, backend)
+        self._runner = runner_for(program, functools.partial(compile_region, backend=backend))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._binder.bind(args, kwargs)

@@ -1,0 +1,103 @@
+"""Marks where a layout is forced: at tags that `shard` names, and at each use of an FSDP leaf."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from fntrainer.graph import kinds
+from fntrainer.graph.builder import Builder, inputs_of, rebuild
+from fntrainer.graph.info import origin_of
+from fntrainer.graph.mesh_ops import ALL_GATHER, ALL_REDUCE, PIN, REDUCE_SCATTER
+from fntrainer.graph.values import is_dynamic, value_of
+from fntrainer.sharding.mesh import P
+from fntrainer.tracing.naming import TAG
+
+aten = kinds.aten
+
+
+@dataclass(frozen=True)
+class Gather:
+    axes: tuple[str, ...]
+
+
+Pin = P | Gather
+
+
+def pin_tags(graph: Graph, tags: Mapping[str, P], pins: list[Pin]) -> Graph:
+    """Replaces each tag with a pin, which is added to `pins`, or with nothing."""
+
+    def visit(builder: Builder, node: Node, env: dict[Node, Any]) -> Any:
+        if node.target is not TAG:
+            return None
+        x, spec = env[node.all_input_nodes[0]], tags.get(str(node.args[1]))
+        return x if spec is None or is_dynamic(node) else builder.emit(PIN, x, number(pins, spec))
+
+    return rebuild(graph, visit)
+
+
+def pin_gathers(graph: Graph, gathered: Mapping[int, tuple[str, ...]], pins: list[Pin]) -> Graph:
+    """Gives each segment its own gather of the leaves that it uses, outside the update."""
+    inputs = inputs_of(graph)
+    stored = {inputs[index]: Gather(axes) for index, axes in gathered.items() if axes}
+    # Views and casts of a leaf are repeated too: each would keep the gathered copy alive.
+    derived = set(stored)
+
+    def visit(builder: Builder, node: Node, env: dict[Node, Any]) -> Any:
+        def whole(value: Node) -> Any:
+            if value in stored:
+                return builder.emit(PIN, env[value], number(pins, stored[value]))
+            if value not in derived:
+                return env[value]
+            source = whole(value.all_input_nodes[0])
+            return builder.call(value.target, source, *value.args[1:], **value.kwargs)
+
+        if node.op != "call_function" or derived.isdisjoint(node.all_input_nodes):
+            return None
+        if (node.target in kinds.VIEWS or node.target is aten._to_copy.default) and not is_dynamic(
+            node
+        ):
+            derived.add(node)
+            return None
+        return None if origin_of(node).phase == "update" else builder.copy(node, whole)
+
+    return rebuild(graph, visit) if stored else graph
+
+
+def remove_pins(graph: Graph) -> Graph:
+    return rebuild(graph, lambda _, n, env: env[n.all_input_nodes[0]] if n.target is PIN else None)
+
+
+def merge_collectives(graph: Graph) -> Graph:
+    """Makes one collective of two that the passes for two axes left back to back."""
+
+    def visit(builder: Builder, node: Node, env: dict[Node, Any]) -> Any:
+        if node.target not in (ALL_GATHER, ALL_REDUCE, REDUCE_SCATTER):
+            return None
+        between = [node.all_input_nodes[0]]
+        if between[0].target is aten.reshape.default:
+            between.append(between[0].all_input_nodes[0])
+        if between[-1].target is not node.target or any(len(n.users) > 1 for n in between):
+            return None
+        first = env[between[-1]]
+        first = first.args[0] if first.target is aten.reshape.default else first
+        x, axes, option = first.args
+        shape = list(value_of(node).shape)
+        if node.target is ALL_GATHER:
+            merged = builder.emit(ALL_GATHER, x, f"{node.args[1]},{axes}", option * node.args[2])
+        elif option != node.args[2]:
+            return None
+        else:
+            if node.target is REDUCE_SCATTER:
+                x = builder.call(aten.reshape.default, x, [-1, *shape])
+            merged = builder.emit(node.target, x, f"{axes},{node.args[1]}", option)
+        return builder.call(aten.reshape.default, merged, shape)
+
+    return rebuild(graph, visit)
+
+
+def number(pins: list[Pin], pin: Pin) -> int:
+    if pin not in pins:
+        pins.append(pin)
+    return pins.index(pin)

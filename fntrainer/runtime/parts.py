@@ -1,0 +1,43 @@
+"""A rank's part of a tensor, as stored and as computed on."""
+
+import torch
+from torch import Tensor
+
+from fntrainer.sharding.placement import Placement
+
+
+def part_of(whole: Tensor, placement: Placement, rank: int) -> Tensor | None:
+    """A view of what `rank` stores; None where another stage owns the tensor."""
+    if not placement.holds(rank):
+        return None
+    return whole[placement.slices(whole.shape, rank)] if any(placement.spec.dims) else whole
+
+
+def padded(part: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A short part grown to the common shape, with copies of its last row, which are valid."""
+    if part.shape == shape:
+        return part.contiguous()
+    if not part.numel():
+        return part.new_zeros(shape)
+    for dim, length in enumerate(shape):
+        if part.shape[dim] != length:
+            rows = torch.arange(length, device=part.device).clamp(max=part.shape[dim] - 1)
+            part = part.index_select(dim, rows)
+    return part.contiguous()
+
+
+def trimmed(part: Tensor, shape: torch.Size, placement: Placement, rank: int) -> Tensor:
+    """The inverse of `padded`."""
+    lengths = tuple(piece.stop - piece.start for piece in placement.slices(shape, rank))
+    return part if part.shape == lengths else part[tuple(map(slice, lengths))].contiguous()
+
+
+def holders(
+    placement: Placement, shape: torch.Size
+) -> dict[tuple[tuple[int, int], ...], list[int]]:
+    """The ranks that hold each distinct part, by that part's bounds."""
+    found: dict[tuple[tuple[int, int], ...], list[int]] = {}
+    for rank in filter(placement.holds, range(placement.mesh.size)):
+        bounds = tuple((piece.start, piece.stop) for piece in placement.slices(shape, rank))
+        found.setdefault(bounds, []).append(rank)
+    return found

@@ -1,0 +1,204 @@
+"""What a sharding rule is, and how one split of an op follows from it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node, map_arg
+
+from fntrainer.sharding.errors import Error
+from fntrainer.sharding.layout import REPLICATED, Layout, Partial, Split, reshaped
+from fntrainer.sharding.reshard import Axis, reshard
+
+aten = torch.ops.aten
+
+
+@dataclass(frozen=True)
+class Part:
+    """What an op's local form knows of the factor that is split."""
+
+    axis: Axis
+    outer: int
+    size: int
+    length: int
+
+    def positions(self, device: torch.device) -> Tensor:
+        """The global index of each local element."""
+        whole = torch.arange(self.length, device=device)
+        return reshard(whole, REPLICATED, Split(0, self.outer, self.size), self.axis)
+
+    @property
+    def local_length(self) -> int:
+        return self.length // self.size * -(-self.size // self.axis.size)
+
+
+@dataclass(frozen=True)
+class Factor:
+    """One letter of an op's einsum: its dimension in each tensor operand, then in each result.
+
+    Ranks can each run the op on a part of a factor. A result that lacks it is then partial.
+    """
+
+    dims: tuple[int | None, ...]
+    reduction: str = "sum"
+    # What a rank runs in place of the op, given a `Part` and the op's arguments.
+    local: Callable[..., Any] | None = None
+    # Whether indices point into this factor, so that each rank must hold one unbroken range.
+    indexed: bool = False
+
+
+Rule = Callable[[Node], Sequence[Factor]]
+RULES: dict[Any, Rule] = {}
+_USER_RULES: dict[Any, Rule] = {}
+# Ops that are told their result's shape, and the position of that argument.
+SHAPE_ARGUMENTS: dict[Any, int] = {aten.reshape.default: 1}
+# Ops through which a partial sum may pass unreduced: in "all" operands, "any" one, or the "first".
+LINEAR: dict[Any, str] = {}
+
+
+@dataclass(frozen=True)
+class Strategy:
+    """The layouts in which an op takes its tensor operands and leaves its results."""
+
+    operands: tuple[Layout, ...]
+    results: tuple[Layout, ...]
+    factor: Factor | None = None
+
+
+def register_rule(op: Any, rule: str | Callable[[Node], str]) -> None:
+    """Tells the partitioner how an operator splits, in einsum notation over its tensors.
+
+        ft.register_rule(torch.ops.mine.project.default, "...k,kj->...j")
+
+    A lower-case letter may be split; a result that lacks it is then a partial sum. `_` is a
+    dimension that must stay whole, and `...` stands for leading dimensions, which broadcast. A
+    function from the node to such a string serves ops whose rule depends on their arguments.
+    """
+    op = getattr(op, "default", op)
+    if not hasattr(op, "overloadpacket"):
+        raise Error(
+            f"register_rule takes an operator, such as torch.ops.aten.mm.default, not {op!r}."
+        )
+    if isinstance(rule, str):
+        _parse(rule)
+    _USER_RULES[op] = by_einsum(rule)
+
+
+def by_einsum(formula: str | Callable[[Node], str]) -> Rule:
+    return lambda node: einsum(node, formula if isinstance(formula, str) else formula(node))
+
+
+def operands_of(node: Node) -> list[Node]:
+    found: list[Node] = []
+    map_arg((node.args, node.kwargs), found.append)
+    return found
+
+
+def results_of(node: Node) -> tuple[Any, ...]:
+    value = node.meta["val"]
+    return tuple(value) if isinstance(value, tuple | list) else (value,)
+
+
+def shapes_of(node: Node) -> list[tuple[int, ...]]:
+    """Of the operands, then of the results."""
+    values = (*(operand.meta["val"] for operand in operands_of(node)), *results_of(node))
+    return [tuple(getattr(value, "shape", ())) for value in values]
+
+
+def einsum(node: Node, formula: str, **options: dict[str, Any]) -> list[Factor]:
+    """The factors of a formula. `options` gives more fields of `Factor`, by letter."""
+    terms, shapes = _parse(formula), shapes_of(node)
+    fits = len(terms) == len(shapes) and all(
+        len(shape) >= len(term) if open_ended else len(shape) in (0, len(term))
+        for (open_ended, term), shape in zip(terms, shapes, strict=True)
+    )
+    if not fits:
+        raise Error(
+            f"The sharding rule {formula!r} does not fit {node.target}.",
+            f"Its tensor operands and results have the shapes {shapes}.",
+        )
+    labels = [
+        [*range(len(term) - len(shape), 0), *term][: len(shape)]
+        for (_, term), shape in zip(terms, shapes, strict=True)
+    ]
+    return [
+        aligned(
+            shapes,
+            [row.index(x) if x in row else None for row in labels],
+            **options.get(str(x), {}),
+        )
+        for x in dict.fromkeys(x for row in labels for x in row if x != "_")
+    ]
+
+
+def aligned(shapes: Sequence[Sequence[int]], dims: Sequence[int | None], **fields: Any) -> Factor:
+    """A factor that leaves out each dimension of length 1, since those broadcast."""
+    kept = (d if d is not None and s[d] != 1 else None for s, d in zip(shapes, dims, strict=True))
+    return Factor(tuple(kept), **fields)
+
+
+@functools.cache
+def _parse(formula: str) -> list[tuple[bool, str]]:
+    operands, arrow, results = formula.replace(" ", "").partition("->")
+    terms = [
+        (t.startswith("..."), t.removeprefix("...")) for t in f"{operands},{results}".split(",")
+    ]
+    for _, term in terms:
+        letters = term.replace("_", "")
+        if not arrow or len(set(letters)) < len(letters) or not all(map(str.islower, letters)):
+            raise Error(
+                f"{formula!r} is not a sharding rule.",
+                "Write it like 'ik,kj->ij': lower-case letters, each once a tensor, `_` for a"
+                " dimension that stays whole, and `...` only at the front.",
+            )
+    return terms
+
+
+def rule_for(node: Node) -> Rule | None:
+    if node.meta.get("dynamic"):
+        return None
+    if rule := _USER_RULES.get(node.target) or RULES.get(node.target):
+        return rule
+    return pointwise if torch.Tag.pointwise in getattr(node.target, "tags", ()) else None
+
+
+def pointwise(node: Node) -> list[Factor]:
+    return einsum(
+        node, "->".join(",".join(["..."] * len(f(node))) for f in (operands_of, results_of))
+    )
+
+
+def strategy_for(node: Node, tensor: int, split: Split, ranks: int) -> Strategy | None:
+    """How to run the op if its `tensor`th operand or result is split so; None if it cannot be."""
+    shapes, count = shapes_of(node), len(operands_of(node))
+    if node.target is aten.reshape.default and not node.meta.get("dynamic"):
+        other = reshaped(split, shapes[tensor], shapes[1 - tensor])
+        if other is None:
+            return None
+        return Strategy((other,), (split,)) if tensor else Strategy((split,), (other,))
+    rule = rule_for(node)
+    factor = next((f for f in rule(node) if f.dims[tensor] == split.dim), None) if rule else None
+    if factor is None:
+        return None
+    lengths = {
+        shape[dim] for shape, dim in zip(shapes, factor.dims, strict=True) if dim is not None
+    }
+    # Lengths may differ, as those of query and key heads do, if the split divides them all.
+    if split.size != ranks and len(lengths) > 1:
+        return None
+    if any(length % (split.outer * split.size) for length in lengths):
+        return None
+    if factor.indexed and split.outer != 1:
+        return None
+    layouts: list[Layout] = []
+    for index, dim in enumerate(factor.dims):
+        if dim is not None:
+            layouts.append(Split(dim, split.outer, split.size))
+        elif index < count or results_of(node)[index - count] is None:
+            layouts.append(REPLICATED)
+        else:
+            layouts.append(Partial(factor.reduction))
+    return Strategy(tuple(layouts[:count]), tuple(layouts[count:]), factor)

@@ -1,0 +1,41 @@
+"""`microbatch`: exact gradient accumulation."""
+
+from collections.abc import Sequence
+
+from fntrainer.program import globs
+from fntrainer.program.annotations import Microbatching
+from fntrainer.program.program import Program, Transform
+from fntrainer.sharding.errors import Error
+
+
+def microbatch(n: int, over: str | Sequence[str] = "batch") -> Transform:
+    """Runs the step on `n` parts of the batch in turn, so that activations shrink about n-fold.
+
+    Sums, means, maxima and per-example outputs all come out whole, whatever the padding. A step
+    whose examples depend on each other, as under BatchNorm, is refused.
+
+    Args:
+        n: The number of parts. It need not divide the batch.
+        over: Globs over leaf paths. Those leaves are split along their first dimension.
+    """
+    check_count(n, "microbatch")
+    name = f"microbatch({n})"
+    return Transform("microbatch", "annotate", lambda program: annotate(program, name, n, over))
+
+
+def check_count(count: int, user: str) -> None:
+    if not isinstance(count, int) or isinstance(count, bool) or count < 1:
+        raise Error(f"{user} needs 1 or more microbatches, not {count!r}.")
+
+
+def annotate(program: Program, name: str, count: int, over: str | Sequence[str]) -> Program:
+    signature = program._signature
+    patterns = dict.fromkeys([over] if isinstance(over, str) else over, True)
+    try:
+        chosen = globs.select(patterns, signature.paths, name, "leaf")
+    except Error as error:
+        raise Error(str(error), "Name the arguments that hold the examples in over=.") from None
+    inputs = frozenset(index for index, path in enumerate(signature.paths) if path in chosen)
+    if not any(signature.values[index].ndim for index in inputs):
+        raise Error(f"{name}: {over!r} has only scalars, so there is nothing to split.")
+    return program._annotate(name, Microbatching(name, count, inputs))

@@ -1,0 +1,76 @@
+"""`shard`: every SPMD layout, as specs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fntrainer.graph.values import describe, value_of
+from fntrainer.program import globs
+from fntrainer.program.annotations import Sharding
+from fntrainer.program.program import Program, Transform
+from fntrainer.sharding.errors import Error
+from fntrainer.sharding.mesh import Axes, P, check_axes
+from fntrainer.tracing.naming import TAG
+
+
+def shard(
+    specs: Mapping[str, Any] | None = None,
+    *,
+    fsdp: Axes | Mapping[str, Any] | None = None,
+    tags: Mapping[str, Any] | None = None,
+) -> Transform:
+    """Splits a step over the mesh. The result stays that of one device.
+
+        shard({"batch": P("dp"), "params": llama.tensor_parallel("tp")}, fsdp="dp")
+
+    Globs match dotted leaf paths that start with the step's own argument names. Nested dicts join
+    with dots, a name covers all below it, `*` crosses dots, and the first match wins.
+
+    Args:
+        specs: Globs to `P`s. Other leaves are inferred, so optimizer state follows its parameter.
+        fsdp: Globs to axes, over which those leaves are stored split, and gathered for each use.
+            `"dp"` is short for `{"params": "dp"}`, and `{"opt_state": "dp"}` is ZeRO-1.
+        tags: Globs over tags to `P`s, which pin those activations and their gradients. Axes that a
+            spec leaves out are still inferred; `P()` pins the whole value.
+    """
+    leaf_specs, tag_specs = _spec_table(specs, "specs"), _spec_table(tags, "tags")
+    stored = globs.flattened(
+        fsdp if isinstance(fsdp, Mapping) else {"params": fsdp} if fsdp else {}
+    )
+
+    def apply(program: Program) -> Program:
+        mesh, paths, values = program._mesh, program._signature.paths, program._signature.values
+        for glob, spec in (*leaf_specs.items(), *tag_specs.items()):
+            check_axes(mesh, sum(spec.dims, ()), f"shard: {glob!r}")
+        axes = {glob: check_axes(mesh, given, "shard: fsdp") for glob, given in stored.items()}
+        tagged = [(str(n.args[1]), value_of(n)) for n in program._graph.nodes if n.target is TAG]
+        by_path = globs.select(leaf_specs, paths, "shard", "leaf")
+        by_tag = globs.select(tag_specs, (name for name, _ in tagged), "shard", "tag")
+        split = globs.select(axes, paths, "shard: fsdp", "leaf")
+        for table, named in ((by_path, zip(paths, values, strict=True)), (by_tag, tagged)):
+            for name, value in named:
+                if name in table and len(table[name].dims) > value.ndim:
+                    raise Error(
+                        f"shard: {table[name]} is too long for {name}, which is {describe(value)}.",
+                        "Give it a spec of its own, earlier in the dict: the first match wins.",
+                    )
+        annotation = Sharding(
+            paths,
+            {index: by_path[path] for index, path in enumerate(paths) if path in by_path},
+            {index: split[path] for index, path in enumerate(paths) if path in split},
+            by_tag,
+        )
+        return program._annotate("shard", annotation)
+
+    return Transform("shard", "annotate", apply)
+
+
+def _spec_table(given: Mapping[str, Any] | None, option: str) -> dict[str, P]:
+    if not isinstance(given, Mapping | None):
+        raise Error(f"shard's {option} is a dict, such as {{'batch': P('dp')}}, not {given!r}.")
+    table = globs.flattened(given or {})
+    for glob, spec in table.items():
+        if not isinstance(spec, P):
+            raise Error(
+                f"shard: {glob!r} has {spec!r}, which is not a spec.", "Write it as P('dp')."
+            )
+    return table
