@@ -12,7 +12,6 @@ from torch._subclasses import fake_tensor, functional_tensor
 from torch.fx.experimental import symbolic_shapes
 
 OpOverload = torch._ops.OpOverload
-DispatchMode = torch.utils._python_dispatch.TorchDispatchMode
 FakeTensor = fake_tensor.FakeTensor
 DATA_DEPENDENT_ERRORS = (
     symbolic_shapes.GuardOnDataDependentSymNode,
@@ -20,6 +19,11 @@ DATA_DEPENDENT_ERRORS = (
     fake_tensor.DynamicOutputShapeException,
 )
 NO_FAKE_KERNEL = fake_tensor.UnsupportedOperatorException
+
+
+class DispatchMode(torch.utils._python_dispatch.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
 
 
 def pytree_node(cls: type) -> Any:
@@ -79,6 +83,28 @@ def without_dispatch_modes() -> Any:
     return torch.utils._python_dispatch._disable_current_modes()
 
 
+@contextlib.contextmanager
+def without_vendor_kernels() -> Iterator[None]:
+    """Switches off cuDNN and oneDNN. The public `flags` would reset their other settings too."""
+    cudnn, onednn = torch._C._get_cudnn_enabled(), torch._C._get_mkldnn_enabled()
+    torch._C._set_cudnn_enabled(False)
+    torch._C._set_mkldnn_enabled(False)
+    try:
+        yield
+    finally:
+        torch._C._set_cudnn_enabled(cudnn)
+        torch._C._set_mkldnn_enabled(onednn)
+
+
+@contextlib.contextmanager
+def ignoring_torch_compile() -> Iterator[None]:
+    """Makes a function under `torch.compile` run as it was written."""
+    from torch._dynamo import config
+
+    with config.patch(error_on_nested_fx_trace=False), torch.compiler.set_stance("force_eager"):
+        yield
+
+
 def replaying_views() -> Any:
     """Makes autograd undo writes to a view with view ops, where it would use `as_strided`."""
     return torch.autograd._force_original_view_tracking(True)
@@ -104,6 +130,11 @@ def outside_func_transforms(tensor: torch.Tensor) -> torch.Tensor:
     while torch._C._functorch.is_gradtrackingtensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether an enclosing `vmap` maps over the tensor."""
+    return bool(torch._C._functorch.is_batchedtensor(outside_func_transforms(tensor)))
 
 
 def core_decompositions() -> dict[Any, Any]:

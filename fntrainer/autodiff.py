@@ -36,9 +36,12 @@ def value_and_grad(
                 user_line(),
                 "Pass what you differentiate by position.",
             )
+        if len({position % len(args) for position in positions}) < len(positions):
+            raise Error(f"argnums={argnums} names one argument twice.", user_line())
         chosen = tuple(args[position] for position in positions)
         leaves, structure = tree.flatten(chosen)
-        if not all(isinstance(leaf, Tensor) for leaf in leaves):
+        # A traced Python number is a 0-d tensor, which as_tensor treats as the number.
+        if not all(isinstance(leaf, Tensor) and leaf.ndim for leaf in leaves):
             leaves = [_as_tensor(path, leaf) for path, leaf in tree.leaves_with_path(chosen)]
         floats = [
             i for i, leaf in enumerate(leaves) if leaf.is_floating_point() or leaf.is_complex()

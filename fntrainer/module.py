@@ -1,6 +1,8 @@
 """An `nn.Module` as a pure function of its tensors."""
 
 import contextlib
+import copy
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -87,7 +89,10 @@ class FunctionalModule:
         """Sets each submodule's mode and scope, and afterwards undoes whatever forward stored."""
         with contextlib.ExitStack() as stack:
             for name, module in self._module.named_modules():
-                stack.callback(_restore, vars(module), dict(vars(module)))
+                # Its dicts hold what it registers, and a cache would keep traced tensors.
+                for held in (vars(module), *vars(module).values()):
+                    if type(held) in (dict, OrderedDict, defaultdict, list, set):
+                        stack.callback(_restore, held, copy.copy(held))
                 module.training = self._modes.get(module, module.training)
                 if name and TRACING.get():
                     scope = ".".join(filter(None, (SCOPE.get(), name)))
@@ -102,9 +107,12 @@ def _copy(name: str, tensor: Tensor) -> Tensor:
     return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _restore(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
-    attributes.clear()
-    attributes.update(saved)
+def _restore(container: Any, saved: Any) -> None:
+    if isinstance(container, list):
+        container[:] = saved
+    elif container or saved:
+        container.clear()
+        container.update(saved)
 
 
 def _name_submodule(module: nn.Module, scope: str) -> list[Any]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import optree
+import torch
 
 from fntrainer import _torch
 from fntrainer.sharding.errors import Error
@@ -31,7 +32,7 @@ __all__ = [
 _T = TypeVar("_T")
 _IsLeaf = Callable[[Any], bool] | None
 _NAMESPACE = "fntrainer"
-_seen_types: set[type] = set()
+_seen_types: set[type] = {torch.Size}  # A shape is one leaf, though PyTorch takes it apart.
 
 
 def flatten(tree: Any, is_leaf: _IsLeaf = None) -> tuple[list[Any], optree.PyTreeSpec]:
@@ -138,6 +139,12 @@ def _paths(spec: optree.PyTreeSpec) -> list[str]:
         ".".join(str(getattr(entry, "field", entry.entry)) for entry in accessor)
         for accessor in spec.accessors()
     ]
+
+
+def _key_order(spec: optree.PyTreeSpec) -> tuple[Any, ...]:
+    """Each dict's keys as they were inserted, which equality of structures ignores."""
+    nodes: Any = spec.__getstate__()[0]  # type: ignore[index]
+    return tuple([tuple(node[-1]) for node in nodes if node[-1]])
 
 
 def _align(spec: optree.PyTreeSpec, other: Any) -> list[Any]:

@@ -21,3 +21,17 @@ def assert_trees_close(actual, expected, tol=1e-12):
         torch.testing.assert_close(
             a, b, rtol=slack, atol=slack, equal_nan=True, msg=lambda text, n=name: f"{n}: {text}"
         )
+
+
+def randn(*shape, dtype=torch.float64, seed=0):
+    """The same values in every run, and other ones for each shape and seed."""
+    generator = torch.Generator().manual_seed(hash((*shape, seed)) % 2**31)
+    return torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)
+
+
+def eager_jit(fn, *transforms, **options):
+    return ft.jit(fn, *transforms, backend="eager", **options)
+
+
+def assert_jit_matches(fn, *args, tol=1e-12):
+    assert_trees_close(eager_jit(fn)(*args), fn(*args), tol)

@@ -1,5 +1,6 @@
 """Writes graphs in the normal form: functional, stride-free, and with no value computed twice."""
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Hashable
@@ -15,11 +16,13 @@ from fntrainer.graph.info import Origin, inherited_origin
 from fntrainer.graph.values import (
     FAKE_MODE,
     abstract_like,
+    call_key,
     freeze,
     fresh,
     infer,
     is_symbolic,
     run_abstractly,
+    run_on,
     value_of,
 )
 
@@ -57,7 +60,9 @@ class Builder:
         rewrite = simplify.REWRITES.get(target)
         result = rewrite(self, *args, **kwargs) if rewrite else NotImplemented
         if result is NotImplemented and not rewrite and (fn := decompose.lookup(target)):
-            result = self.inline(fn, *args, **kwargs)
+            # A decomposition that reads values is worse than the op's own kernel.
+            with contextlib.suppress(*_torch.DATA_DEPENDENT_ERRORS):
+                result = self.inline(fn, *args, **kwargs)
         return self.emit(target, *args, **kwargs) if result is NotImplemented else result
 
     def emit(self, target: Any, *args: Any, **kwargs: Any) -> Node:
@@ -96,7 +101,7 @@ class Builder:
         """Adds the ops of `fn`, a function on tensors, called on nodes. Its trace is cached."""
         nodes: list[Node] = []
         map_arg((args, kwargs), nodes.append)
-        key = (fn, freeze(args, True), freeze(kwargs, True))
+        key = call_key(fn, args, kwargs)
         if key not in _traces:
             _traces[key] = _trace(fn, args, kwargs, nodes)
         graph = _traces[key].graph
@@ -104,7 +109,7 @@ class Builder:
         for node in graph.nodes:
             if node.op not in ("placeholder", "output"):
                 env[node] = self._replay(node, env.__getitem__)
-        declined, result = graph.output_node().args[0]  # type: ignore[misc]
+        declined, result = outputs_of(graph)
         return NotImplemented if declined else map_arg(result, env.__getitem__)
 
     def finish(self, outputs: Any) -> Graph:
@@ -189,8 +194,7 @@ def _has_symbols(args: Any, kwargs: Any) -> bool:
 def _trace(fn: Callable[..., Any], args: Any, kwargs: Any, nodes: list[Node]) -> GraphModule:
     def flat(*tensors: torch.Tensor) -> Any:
         remaining = iter(tensors)
-        given_args, given_kwargs = map_arg((args, kwargs), lambda _: next(remaining))
-        result = fn(*given_args, **given_kwargs)
+        result = run_on(fn, args, kwargs, lambda _: next(remaining))
         outputs.append(result)
         if isinstance(result, tuple):  # A named tuple would become a node of its own.
             return tuple(result)
@@ -202,7 +206,7 @@ def _trace(fn: Callable[..., Any], args: Any, kwargs: Any, nodes: list[Node]) ->
         with FAKE_MODE:
             module = make_fx(_torch.functionalize(flat), tracing_mode="fake")(*tensors)
     output = module.graph.output_node()
-    flat_results = output.args[0]
+    flat_results: Any = output.args[0]
     single = isinstance(outputs[0], torch.Tensor)
     result = flat_results[0] if single and not isinstance(flat_results, Node) else flat_results
     # A decomposition that needs ops below ATen would only make the op set larger.
@@ -211,4 +215,4 @@ def _trace(fn: Callable[..., Any], args: Any, kwargs: Any, nodes: list[Node]) ->
         for node in module.graph.nodes
     )
     output.args = ((outputs[0] is NotImplemented or foreign, result),)
-    return module  # type: ignore[no-any-return]
+    return module

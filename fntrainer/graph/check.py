@@ -10,7 +10,7 @@ from fntrainer import _torch
 from fntrainer.graph import kinds
 from fntrainer.graph.builder import Builder, inputs_of, outputs_of, rebuild
 from fntrainer.graph.info import inherited_origin
-from fntrainer.graph.values import describe, is_symbolic, value_of
+from fntrainer.graph.values import FAKE_MODE, describe, fresh, is_symbolic, run_on, value_of
 from fntrainer.sharding.errors import Error
 
 
@@ -53,6 +53,33 @@ def _output_types(graph: Graph) -> list[str]:
     return ["dynamic" if is_symbolic(value) else describe(value) for value in values]
 
 
+class _Effects(_torch.DispatchMode):
+    """Notes whether a function draws, or writes to one of `inputs`."""
+
+    def __init__(self, inputs: list[torch.Tensor]) -> None:
+        super().__init__()
+        self._inputs, self.found = inputs, False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        written = set(map(_torch.storage_id, kinds.written_tensors(func, args, kwargs)))
+        self.found |= kinds.draws(func, args, kwargs)
+        self.found |= not written.isdisjoint(map(_torch.storage_id, self._inputs))
+        return func(*args, **kwargs)
+
+
+def _has_effects(fn: Any, args: Any, kwargs: Any) -> bool:
+    inputs: list[torch.Tensor] = []
+
+    def lookup(node: Node) -> torch.Tensor:
+        inputs.append(fresh(value_of(node)))
+        return inputs[-1]
+
+    with FAKE_MODE, _Effects(inputs) as effects:
+        run_on(fn, args, kwargs, lookup)
+    return bool(effects.found)
+
+
 def _checked_copy(builder: Builder, node: Node, env: dict[Node, Any]) -> Any:
     if node.op in ("placeholder", "get_attr"):
         return None
@@ -60,17 +87,24 @@ def _checked_copy(builder: Builder, node: Node, env: dict[Node, Any]) -> Any:
     target: Any = (
         getattr(torch.Tensor, str(node.target)) if node.op == "call_method" else node.target
     )
-    if node.op == "call_module" or kinds.is_mutating(target) or kinds.is_random(target):
-        raise Error(
-            f"The edited graph is not pure: it calls {node.target}.",
-            source,
-            "Use out-of-place torch.ops.aten operators, and draws from ft.random.",
-        )
+    impure = Error(
+        f"The edited graph is not pure: it calls {node.target}.",
+        source,
+        "Use out-of-place torch.ops.aten operators, and draws from ft.random.",
+    )
+    if (
+        node.op == "call_module"
+        or kinds.is_mutating(target)
+        or kinds.draws(target, node.args, node.kwargs)
+    ):
+        raise impure
     try:
         args, kwargs = map_arg((node.args, node.kwargs), env.__getitem__)
         is_operator = isinstance(target, _torch.OpOverload) or target is operator.getitem
         if is_operator or node.meta.get("dynamic"):
             return builder.copy(node, env.__getitem__)
+        if _has_effects(target, args, kwargs):
+            raise impure
         return builder.inline(target, *args, **kwargs)
     except (RuntimeError, TypeError, IndexError) as error:
         raise Error(

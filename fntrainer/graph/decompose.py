@@ -108,8 +108,14 @@ def _class_weights(x: Tensor, target: Tensor, weight: Tensor | None, ignored: in
     """Each target as a valid index, and how much it counts."""
     kept = target != ignored
     index = torch.where(kept, target, 0).long()
-    share = kept.to(x.dtype) if weight is None else torch.where(kept, weight[index], 0)
-    return kept, index, share
+    if weight is None:
+        return kept, index, kept.to(x.dtype)
+    # A 0-d index would be read on the host.
+    return (
+        kept,
+        index,
+        torch.where(kept, weight[index] if index.ndim else weight[index[None]][0], 0),
+    )
 
 
 def _nll_loss(x: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int) -> Any:
@@ -135,14 +141,17 @@ def _nll_loss_backward(
     classes = min(1, x.ndim - 1)
     kept, index, share = _class_weights(x, target, weight, ignored)
     grad = torch.where(kept, -(grad / total if reduction == 1 else grad) * share, 0)
-    return _one_hot(x.shape[classes], classes, index.unsqueeze(classes), grad.unsqueeze(classes))
+    size, index = x.shape[classes], index.unsqueeze(classes)
+    # Forward raises for a label out of range, but it is dead code if only the gradient is used.
+    elsewhere = torch.where((index < 0) | (index >= size), math.nan, 0).to(grad.dtype)
+    return _one_hot(size, classes, index, grad.unsqueeze(classes), elsewhere)
 
 
-def _one_hot(size: int, dim: int, index: Tensor, values: Tensor) -> Tensor:
+def _one_hot(size: int, dim: int, index: Tensor, values: Tensor, elsewhere: Any = 0) -> Tensor:
     # A comparison, unlike a scatter, fuses with its users and splits along `dim`.
     positions = torch.arange(size, device=index.device)
     positions = positions.reshape([size] + [1] * (index.ndim - dim - 1))
-    return torch.where(positions == index, values, 0)
+    return torch.where(positions == index, values, elsewhere)
 
 
 def _scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:

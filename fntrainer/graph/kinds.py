@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fntrainer import _torch
+from fntrainer import _torch, tree
 from fntrainer.graph.values import is_dynamic
 
 aten = torch.ops.aten
@@ -21,6 +21,7 @@ HEAVY = {
     aten.convolution.default,
     aten.convolution_backward.default,
 }
+_CHECKS = {aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default}
 _UNTAGGED_POINTWISE = {
     aten._to_copy.default,
     aten.floor_divide.default,
@@ -44,7 +45,7 @@ def is_mutating(target: Any) -> bool:
 
 def is_check(node: Node) -> bool:
     """Whether the node is there only to raise an error, so that having no user is no fault."""
-    return node.target in (aten._assert_async.msg, aten._linalg_check_errors.default)
+    return node.target in _CHECKS
 
 
 def is_item(node: Node) -> bool:
@@ -61,6 +62,8 @@ def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     """An op's arguments by their names in its schema, defaults included."""
     declared = _torch.schema(op).arguments
     named = {argument.name: argument.default_value for argument in declared}
+    if isinstance(named.get("dtype"), int):  # A schema gives a default dtype as its number.
+        named["dtype"] = None
     return named | dict(zip(named, args, strict=False)) | dict(kwargs)
 
 
@@ -71,3 +74,13 @@ def draws(op: Any, args: Any, kwargs: Any) -> bool:
     given = named_arguments(op, args, kwargs)
     off = given.get("dropout_p") == 0 or False in (given.get("train"), given.get("training"))
     return not off
+
+
+def written_tensors(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    if op is aten.native_batch_norm.default:  # It does not declare that it writes its statistics.
+        return [statistic for statistic in args[3:5] if args[5] and statistic is not None]
+    if not is_mutating(op):
+        return []
+    given = named_arguments(op, args, kwargs)
+    declared = _torch.schema(op).arguments
+    return tree.leaves([given[a.name] for a in declared if a.alias_info and a.alias_info.is_write])

@@ -54,6 +54,17 @@ def _literal(b: "Builder", x: Node) -> Node:
     return _full(b, tensor, tensor.item())
 
 
+@_rewrites(aten._conj.default)
+def _conjugate(b: "Builder", x: Node) -> Node:
+    # The lazy form is a flag beside the strides, and abstract values keep neither.
+    return b.emit(aten._conj_physical.default, x)
+
+
+@_rewrites(aten._neg_view.default)
+def _negate(b: "Builder", x: Node) -> Node:
+    return b.emit(aten.neg.default, x)
+
+
 @_rewrites(aten._assert_tensor_metadata.default, aten.sym_constrain_range_for_size.default)
 def _nothing(b: "Builder", *_: Any, **__: Any) -> tuple[()]:
     return ()

@@ -4,7 +4,7 @@ Graphs are stride-free, so equal values are one shared fake tensor, and inferenc
 after the first layer.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -86,9 +86,25 @@ def freeze(argument: Any, by_value: bool) -> Hashable:
     return repr(argument) if isinstance(argument, float | bool | complex) else argument  # type: ignore[no-any-return]
 
 
+def call_key(target: Any, args: Any, kwargs: Any) -> Hashable:
+    """All that decides the types in a call. Dividing integers gives the default dtype."""
+    return target, freeze(args, True), freeze(kwargs, True), torch.get_default_dtype()
+
+
+def run_on(target: Any, args: Any, kwargs: Any, lookup: Callable[[Node], Any]) -> Any:
+    """Calls `target` with each node looked up, and with lists that it may edit, unlike FX's."""
+
+    def thawed(item: Any) -> Any:
+        if isinstance(item, tuple | list):
+            return (tuple if isinstance(item, tuple) else list)(map(thawed, item))
+        return lookup(item) if isinstance(item, Node) else item
+
+    return target(*thawed(args), **{name: thawed(item) for name, item in kwargs.items()})
+
+
 def infer(target: Any, args: Any, kwargs: Any) -> Any:
     """The abstract result of calling `target` on nodes whose values are static."""
-    key = (target, freeze(args, True), freeze(kwargs, True))
+    key = call_key(target, args, kwargs)
     if key in _inferred:
         return _inferred[key]
     result = run_abstractly(target, args, kwargs)
@@ -98,6 +114,5 @@ def infer(target: Any, args: Any, kwargs: Any) -> Any:
 
 
 def run_abstractly(target: Any, args: Any, kwargs: Any) -> Any:
-    args, kwargs = torch.fx.map_arg((args, kwargs), value_of)
     with _torch.without_modes(), FAKE_MODE, FAKE_MODE.shape_env.ignore_fresh_unbacked_symbols():
-        return target(*args, **kwargs)
+        return run_on(target, args, kwargs, value_of)

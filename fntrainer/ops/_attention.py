@@ -4,12 +4,16 @@ import warnings
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fntrainer import _torch
 from fntrainer.graph.info import user_line
 from fntrainer.ops._attention_kernels import BACKWARD, FORWARD, unfused, unfused_backward
 from fntrainer.sharding.errors import Error, PerformanceWarning
+
+_redispatch = getattr(torch.overrides, "redispatch_function", None)  # Older torch lacks it.
 
 
 def attention(
@@ -34,6 +38,7 @@ def attention(
     Returns:
         [batch, seq, heads, value_dim].
     """
+    q, k, v = _autocast(q, k, v)
     if not _fits(q, k, v):
         raise Error(
             f"attention cannot take q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}.",
@@ -52,7 +57,22 @@ def attention(
     return _attend(q, k, v, mask, causal, scale, 0.0)
 
 
-def sdpa_as_primitive(
+class WholeAttention(TorchFunctionMode):
+    """Sends torch's attention to the primitive. A dispatch mode would see it already in pieces."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is F.multi_head_attention_forward and _redispatch is not None:
+            with self:  # A mode is otherwise off inside the function that it has intercepted.
+                return _redispatch(func, types, args, kwargs)
+        if func is F.scaled_dot_product_attention:
+            result = _sdpa_as_primitive(*args, **kwargs)
+            if result is not None:
+                return result
+        return func(*args, **kwargs)
+
+
+def _sdpa_as_primitive(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -67,9 +87,7 @@ def sdpa_as_primitive(
         return None
     if not enable_gqa and key.shape[1] not in (1, query.shape[1]):
         return None
-    q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    if torch.is_autocast_enabled(q.device.type) and q.dtype != torch.float64:
-        q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
+    q, k, v = _autocast(*(x.transpose(1, 2) for x in (query, key, value)))
     if not _fits(q, k, v):
         return None
     if attn_mask is not None:
@@ -84,12 +102,22 @@ def sdpa_as_primitive(
     return _attend(q, k, v, attn_mask, is_causal, scale, dropout_p).transpose(1, 2)
 
 
+def _autocast(*operands: Tensor) -> tuple[Tensor, ...]:
+    device = operands[0].device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return operands
+    dtype = torch.get_autocast_dtype(device)
+    return tuple(x if x.dtype == torch.float64 else x.to(dtype) for x in operands)
+
+
 def _fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return (
         q.ndim == k.ndim == v.ndim == 4
         and q.dtype == k.dtype == v.dtype
         and k.shape[:3] == v.shape[:3]
         and (q.shape[0], q.shape[3]) == (k.shape[0], k.shape[3])
+        and q.is_floating_point()
+        and k.shape[2] > 0
         and q.shape[2] % k.shape[2] == 0
     )
 
@@ -106,7 +134,8 @@ def _attend(
     with torch.autocast(q.device.type, enabled=False):
         if dropout or learned_mask or isinstance(scale, Tensor) or not _only_reverse_mode():
             return unfused(q, k, v, mask, causal, scale, dropout)
-        return _Attention.apply(q, k, v, mask, bool(causal), float(scale))[0]  # type: ignore[no-any-return]
+        out: Tensor = _attention(q, k, v, mask, bool(causal), float(scale))[0]
+        return out
 
 
 class _Attention(torch.autograd.Function):
@@ -124,7 +153,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> Any:
         q, k, v, out, lse, mask = ctx.saved_tensors
         if _only_reverse_mode():
-            found = _Backward.apply(grads[0], q, k, v, out.detach(), lse, mask, *ctx.options)
+            found = _backward(grads[0], q, k, v, out.detach(), lse, mask, *ctx.options)
         else:
             found = unfused_backward(grads[0], q, k, v, mask, *ctx.options)
         return *found, None, None, None
@@ -150,3 +179,7 @@ class _Backward(torch.autograd.Function):
             return unfused_backward(grad, q, k, v, mask, *ctx.options)
 
         return *torch.func.vjp(gradient, *operands)[1](grads), None, None, None, None, None
+
+
+_attention: Any = _Attention.apply
+_backward: Any = _Backward.apply

@@ -34,7 +34,7 @@ def unfused(
     """Attention in ordinary ops, so that any derivative and any draw can go through it."""
     weights = aten._safe_softmax(scores(q, k, mask, causal, scale), -1)
     if dropout:
-        weights = F.dropout(weights, dropout)
+        weights = torch.native_dropout(weights, dropout, True)[0]
     return (weights @ _wide_heads(v, q)).transpose(1, 2).to(q.dtype)  # type: ignore[no-any-return]
 
 
@@ -103,7 +103,9 @@ def _bias(kernel: str, mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | No
     if mask is None:
         return None
     keys = k.shape[1]
-    bias = _additive(mask, q.dtype).expand(*mask.shape[:3], keys).contiguous()
+    # In bfloat16, the lowest float32 would round to -inf, and so empty a row that it only damps.
+    dtype = torch.promote_types(q.dtype, torch.float32) if kernel == "cpu" else q.dtype
+    bias = _additive(mask, dtype).expand(*mask.shape[:3], keys).contiguous()
     if kernel == "efficient":  # Its rows must start on 16-element boundaries.
         bias = F.pad(bias, (0, -keys % 16))[..., :keys]
     return bias.expand(q.shape[0], q.shape[2], q.shape[1], keys)

@@ -25,7 +25,10 @@ def uniform(
     # No more bits than the dtype holds, so that nothing rounds up to 1.
     bits = round(1 - math.log2(torch.finfo(dtype).eps))
     unit = _integers(key, shape, bits).to(_wide(dtype)) * 2.0**-bits
-    return (unit * (maxval - minval) + minval).to(dtype)
+    if isinstance(minval, Tensor) or isinstance(maxval, Tensor) or (minval, maxval) != (0, 1):
+        scaled = (unit * (maxval - minval) + minval).to(dtype)
+        return torch.where(scaled == maxval, minval, scaled).to(dtype)  # Scaling can round up.
+    return unit.to(dtype)
 
 
 def normal(key: Tensor, shape: Shape = (), dtype: torch.dtype | None = None) -> Tensor:

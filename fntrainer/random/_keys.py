@@ -22,18 +22,18 @@ def key(seed: int | Tensor, device: torch.device | str | None = None) -> Tensor:
 
 def split(key: Tensor, num: int = 2) -> Tensor:
     """`num` independent keys, as the rows of a tensor."""
-    return _derive(key, torch.arange(num, device=_checked(key).device) ^ _SPLIT)
+    return _derive(key, torch.arange(num, device=checked_key(key).device) ^ _SPLIT)
 
 
 def fold_in(key: Tensor, data: int | Tensor) -> Tensor:
     """A new key from `key` and an integer, such as the step number."""
-    return _derive(key, _integer(data, "data", _checked(key).device) ^ _FOLD_IN)
+    return _derive(key, _integer(data, "data", checked_key(key).device) ^ _FOLD_IN)
 
 
 def random_words(key: Tensor, shape: Sequence[int]) -> tuple[Tensor, Tensor]:
     """Two int32 words for each element: Threefry of the element's row-major index."""
     narrow = math.prod(shape) < 2**31
-    dtype, device = torch.int32 if narrow else torch.int64, _checked(key).device
+    dtype, device = torch.int32 if narrow else torch.int64, checked_key(key).device
     # A sum of broadcast ranges splits over a mesh like any other pointwise op.
     index = zero = torch.zeros((), dtype=dtype, device=device)
     for size in shape:
@@ -59,7 +59,7 @@ def _integer(value: int | Tensor, name: str, device: torch.device | str | None) 
     raise Error(f"{name} must be one integer of at most 64 bits, not {value!r}.", user_line())
 
 
-def _checked(key: Tensor) -> Tensor:
+def checked_key(key: Tensor) -> Tensor:
     if not isinstance(key, Tensor) or key.shape != (2,) or key.dtype != torch.int32:
         found = f"{key.dtype}{list(key.shape)}" if isinstance(key, Tensor) else type(key).__name__
         raise Error(

@@ -14,9 +14,9 @@ from torch.overrides import TorchFunctionMode
 from fntrainer import _torch
 from fntrainer.graph import kinds
 from fntrainer.graph.info import called_from, user_line
-from fntrainer.ops._attention import sdpa_as_primitive
+from fntrainer.ops._attention import WholeAttention
 from fntrainer.random import _draws as draws
-from fntrainer.random._keys import fold_in
+from fntrainer.random._keys import checked_key, fold_in
 from fntrainer.sharding.errors import Error
 
 
@@ -27,9 +27,14 @@ def seeded(key: Tensor) -> Iterator[None]:
     The nth draw uses `fold_in(key, n)`, with or without `jit`. Put the block inside the step, and
     pass a new key to each call.
     """
-    fold_in(key, 0)  # Refuses a bad key here, and not at some later draw.
+    if _torch.is_batched(checked_key(key)):
+        raise Error(
+            "ft.random.seeded cannot take a key that vmap maps over.",
+            user_line(),
+            'Put seeded outside vmap(..., randomness="different"), or use ft.random\'s own draws.',
+        )
     # A fused attention kernel would draw from its own generator.
-    with sdpa_kernel(SDPBackend.MATH), _KeyedAttention(), _KeyedDraws(key):
+    with sdpa_kernel(SDPBackend.MATH), WholeAttention(), _MaskedDropout(), _KeyedDraws(key):
         yield
 
 
@@ -38,18 +43,20 @@ def refuse_checkpointing() -> None:
         raise Error(
             "torch.utils.checkpoint cannot be used in a traced or seeded step.",
             user_line(),
-            "It replays torch's global generator, and its second run cannot be told from the first.",
+            "It replays torch's global generator, and its second run looks like the first.",
             "Call the function directly (in transformers: gradient_checkpointing_disable()).",
         )
 
 
-class _KeyedAttention(TorchFunctionMode):
+class _MaskedDropout(TorchFunctionMode):
+    """Gives every device the dropout that keeps a boolean mask and writes nothing in place."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is F.scaled_dot_product_attention:
-            result = sdpa_as_primitive(*args, **kwargs)
-            if result is not None:
-                return result
+        if func is F.dropout and kwargs["training"] and not kwargs["inplace"]:
+            x, rate = args[0], kwargs["p"]
+            if 0 < rate < 1 and x.numel():
+                return torch.native_dropout(x, rate, True)[0]
         return func(*args, **kwargs)
 
 
@@ -75,11 +82,16 @@ class _KeyedDraws(_torch.DispatchMode):
                 "Build this distribution from ft.random.uniform or ft.random.normal.",
             )
         given = kinds.named_arguments(func, args, kwargs)
+        if "out" in given:
+            given |= {"dtype": given["out"].dtype, "device": given["out"].device}
         key = fold_in(self._key, next(self._count))
         if name in _DRAWS:
-            return _DRAWS[name](key, given)
-        like = given["self"] if name.endswith("_") else torch.empty_like(given["self"])
-        return like.copy_(_FILLS[name.removesuffix("_") + "_"](key.to(like.device), like, given))
+            drawn = _DRAWS[name](key, given)
+        else:
+            like = given["self"]
+            drawn = _FILLS[name.removesuffix("_") + "_"](key.to(like.device), like, given)
+            drawn = like.copy_(drawn) if name.endswith("_") else drawn.to(like.dtype)
+        return given["out"].resize_(drawn.shape).copy_(drawn) if "out" in given else drawn
 
 
 def _factory(draw: Callable[..., Tensor], default: Any = None) -> Callable[[Tensor, Any], Tensor]:

@@ -13,8 +13,9 @@ from fntrainer import _torch, tree
 from fntrainer.graph.values import describe
 from fntrainer.runtime.placed import placement_of
 from fntrainer.sharding.errors import Error, suggest
+from fntrainer.tracing.naming import TRACING
 
-_STATIC_TYPES = (bool, str, bytes, enum.Enum, torch.dtype, torch.device)
+_STATIC_TYPES = (bool, str, bytes, enum.Enum, torch.dtype, torch.device, torch.Size)
 _Selection = int | str | Sequence[int | str]
 
 
@@ -22,7 +23,7 @@ _Selection = int | str | Sequence[int | str]
 class Static:
     """A leaf that is part of the program. The type keeps 1, 1.0 and True apart."""
 
-    kind: type
+    kind: Hashable
     value: Any
 
 
@@ -38,8 +39,7 @@ class Arguments:
     key: tuple[Hashable, ...]
 
     def paths(self) -> list[str]:
-        found = tree.leaves_with_path(self.structure.unflatten([0] * len(self.leaves)))
-        parts = (path.partition(".") for path, _ in found)
+        parts = (path.partition(".") for path in tree._paths(self.structure))
         return [self.names[int(index)] + dot + rest for index, dot, rest in parts]
 
     def traced(self) -> list[int]:
@@ -54,9 +54,13 @@ class Arguments:
         return values[: self.positional], dict(keywords)
 
     def without_places(self) -> Hashable:
-        """The key, less where each tensor lies."""
+        """The key, less where each tensor lies and the order of each dict."""
         types = tuple(kind[:2] if isinstance(kind, tuple) else kind for kind in self.types)
         return self.names, self.positional, self.structure, types, self.key[-1]
+
+    def has_order_of(self, other: "Arguments") -> bool:
+        """Whether a loop over one of the dicts would visit the same keys in turn."""
+        return self.key[-2] == other.key[-2]
 
     def differences(self, earlier: "Arguments") -> list[str]:
         before = dict(zip(earlier.paths(), map(_show, earlier.types), strict=True))
@@ -65,7 +69,7 @@ class Arguments:
             f"{path} changed from {before.get(path, 'absent')} to {after.get(path, 'absent')}"
             for path in before | after
             if before.get(path) != after.get(path)
-        ] or ["the containers, or the default dtype or autocast, changed"]
+        ] or ["a container, a dict's order, the default dtype or autocast changed"]
 
 
 class Binder:
@@ -97,13 +101,15 @@ class Binder:
         leaves, structure = tree.flatten(values)
         types = tuple(
             [
-                (leaf.shape, leaf.dtype, leaf.device) if type(leaf) is Tensor else _type_of(leaf)
+                (leaf.shape, leaf.dtype, leaf.device)
+                if type(leaf) is Tensor and leaf.layout is torch.strided and not leaf.is_nested
+                else _type_of(leaf)
                 for leaf in leaves
             ]
         )
         if unknown_is_static:
             types = tuple(k or Static(type(x), x) for k, x in zip(types, leaves, strict=True))
-        key = (names, len(args), structure, types, _ambient_state())
+        key = (names, len(args), structure, types, tree._key_order(structure), _ambient_state())
         arguments = Arguments(names, len(args), leaves, structure, types, key)
         if None in types:
             index = types.index(None)
@@ -142,14 +148,19 @@ class Binder:
         if any(isinstance(leaf, Tensor | nn.Module) for leaf in leaves) or not _hashable(value):
             raise Error(
                 f"The static argument {name} must be hashable and hold no tensors.",
-                "A change to it could go unseen. Use numbers, strings, tuples and frozen dataclasses.",
+                "A change to it could go unseen.",
+                "Use numbers, strings, tuples and frozen dataclasses.",
             )
-        return Static(type(value), value)
+        return Static((type(value), *map(type, leaves)), value)
 
 
 def unknown_leaf(path: str, leaf: Any) -> Error:
     if isinstance(leaf, nn.Module):
         way_out = "Use ft.from_module(module), and pass its .params."
+    elif isinstance(leaf, Tensor) and _torch.is_traced(leaf):
+        way_out = "An earlier trace left it behind, with no data. Return what you want to keep."
+    elif isinstance(leaf, Tensor):
+        way_out = "It is sparse or nested. Convert it with to_dense or to_padded_tensor."
     elif hasattr(leaf, "__array__"):
         way_out = "Convert it with torch.as_tensor."
     else:
@@ -168,6 +179,8 @@ def _type_of(leaf: Any) -> Hashable:
     if isinstance(leaf, Tensor):
         placement = placement_of(leaf)
         if leaf.layout != torch.strided or leaf.is_nested:
+            return None
+        if isinstance(leaf, _torch.FakeTensor) and not TRACING.get():
             return None
         return (leaf.shape, leaf.dtype, leaf.device if placement is None else placement)
     if isinstance(leaf, Static):
@@ -195,5 +208,6 @@ def _ambient_state() -> Hashable:
     """The settings outside a function that change what it computes."""
     if not _torch.modes_are_active():
         return torch.get_default_dtype()
-    casts = [torch.get_autocast_dtype(d) for d in ("cpu", "cuda") if torch.is_autocast_enabled(d)]
+    devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+    casts = [(device, torch.get_autocast_dtype(device)) for device in devices]
     return (torch.get_default_dtype(), *casts) if casts else torch.get_default_dtype()

@@ -44,7 +44,7 @@ def jit(
     floats are traced; bools, strings and None are static. New shapes compile once more.
 
     Args:
-        fn: The function. What it closes over is read once, when it is traced.
+        fn: The function. Its Python code runs once, so pass whatever changes as an argument.
         transforms: From `fntrainer.transforms` or `ft.transform`, in any order.
         mesh: The ranks to run on. By default, the device that the arguments are on.
         backend: "inductor" generates code; "eager" runs the same graphs op by op.
@@ -118,7 +118,9 @@ class Jitted:
 
     def _lower(self, arguments: Arguments) -> Lowered:
         if arguments.key not in self._lowered:
-            found = next((x for x in self._lowered.values() if x._accepts(arguments)), None)
+            known = self._lowered.values()
+            ordered = (x for x in known if arguments.has_order_of(x._traced._arguments))
+            found = next((x for x in ordered if x._accepts(arguments)), None)
             self._lowered[arguments.key] = found or Lowered(
                 self._trace(arguments), self._transforms, self._mesh, self._backend, self._binder
             )
@@ -147,4 +149,6 @@ def eval_shape(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     values = [value_of(node) for node in outputs_of(traced._graph)]
     if is_symbolic(values):
         raise Error("The result's shape depends on the data, so only running can tell it.")
-    return traced._result.rebuilt([Abstract.like(value, None) for value in values])
+    with _torch.without_modes():
+        abstract = [Abstract.like(value, None) for value in values]
+    return traced._result.rebuilt(abstract)

@@ -116,7 +116,9 @@ class _Result:
 
     def placements(self, out_like: Any) -> dict[int, Any]:
         """Where `out_like` puts each computed leaf. None stands for any subtree left free."""
-        found = {}
+        found: dict[int, Any] = {}
+        if out_like is None:
+            return found
         numbered = {leaf: index for index, leaf in enumerate(self._computed)}
 
         def note(like: Any, leaf: Any) -> None:

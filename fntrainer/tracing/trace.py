@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import re
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,18 +14,21 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode, make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fntrainer import _torch
-from fntrainer.graph.builder import Builder, outputs_of
+from fntrainer.autodiff import DIFFERENTIATING
+from fntrainer.graph import kinds
+from fntrainer.graph.builder import Builder, constant_of, outputs_of
 from fntrainer.graph.info import inherited_origin, user_line
 from fntrainer.graph.values import FAKE_MODE, fresh, value_of
+from fntrainer.ops._attention import WholeAttention
 from fntrainer.sharding.errors import Error
 from fntrainer.tracing.modes import (
     Interceptor,
     Recorder,
     label_new_nodes,
     mutation_error,
-    written_tensors,
 )
-from fntrainer.tracing.naming import TAG, TRACING
+from fntrainer.tracing.naming import SCOPE, TAG, TRACING
+from fntrainer.tracing.numbers import PythonNumbers
 
 
 def trace(
@@ -33,28 +37,48 @@ def trace(
     paths: Sequence[str],
     numbers: Sequence[bool],
 ) -> Graph:
-    """The graph of `fn` on tensors like `values`. `numbers` marks those that were Python numbers."""
+    """The graph of `fn` on tensors like `values`. `numbers` marks former Python numbers."""
 
     def recorded(*inputs: Tensor) -> Sequence[Any]:
         TRACING.set(True)
+        SCOPE.set("")
+        DIFFERENTIATING.set(False)
         weak = [x for x, is_number in zip(inputs, numbers, strict=True) if is_number]
-        with Recorder(_graph_in_progress(), inputs, paths), Interceptor(weak):
+        with (
+            Recorder(_graph_in_progress(), inputs, paths),
+            Interceptor(),
+            WholeAttention(),
+            PythonNumbers(weak) if weak else contextlib.nullcontext(),
+        ):
             return list(fn(*inputs))
 
     with _neutral_kernels(), _explained_errors():
-        module = contextvars.Context().run(_make_fx, recorded, values)
-        if any(written_tensors(n.target, n.args, n.kwargs) for n in module.graph.nodes):
+        module = contextvars.copy_context().run(_make_fx, recorded, values)
+        if any(kinds.written_tensors(n.target, n.args, n.kwargs) for n in module.graph.nodes):
             replay = _Replay(module)
             with torch.no_grad(), _torch.without_modes():
                 module = _make_fx(_torch.functionalize(lambda *xs: replay.run(*xs)), values)
     with _torch.without_modes():
-        return _normalize(module.graph, paths)
+        graph = _normalize(module.graph, paths)
+    if not TRACING.get():  # Inside a step, eval_shape may close over the step's own tensors.
+        _refuse_leaks(graph)
+    return graph
+
+
+def _refuse_leaks(graph: Graph) -> None:
+    for node in graph.find_nodes(op="get_attr"):
+        if _torch.is_traced(constant_of(node)):
+            raise Error(
+                "The step uses a tensor that an earlier trace left behind, which has no data.",
+                inherited_origin(node).source,
+                "Do not keep tensors in a global, an attribute or a cache from inside a step.",
+            )
 
 
 def _make_fx(fn: Callable[..., Any], values: Sequence[Tensor]) -> GraphModule:
     inputs = [fresh(value) for value in values]
     with FAKE_MODE:
-        return make_fx(fn, tracing_mode="fake", _error_on_data_dependent_ops=False)(*inputs)  # type: ignore[no-any-return]
+        return make_fx(fn, tracing_mode="fake", _error_on_data_dependent_ops=False)(*inputs)
 
 
 def _graph_in_progress() -> Graph:
@@ -102,23 +126,26 @@ def _normalize(graph: Graph, paths: Sequence[str]) -> Graph:
 @contextlib.contextmanager
 def _neutral_kernels() -> Iterator[None]:
     """Keeps one device's kernels, and the caller's modes, out of the graph."""
-    before = torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled
     fast_path = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.cudnn.enabled = torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
+    cast_cache = torch.is_autocast_cache_enabled()
     torch.backends.mha.set_fastpath_enabled(False)
+    # Through autocast's cache, a weight's traced copy would reach the caller's eager code.
+    torch.set_autocast_cache_enabled(False)
     try:
         with (
             _torch.without_dispatch_modes(),
+            _torch.without_vendor_kernels(),
             torch.inference_mode(False),
             torch.enable_grad(),
             torch.autograd.set_multithreading_enabled(False),
             _torch.replaying_views(),
+            _torch.ignoring_torch_compile(),
             sdpa_kernel(SDPBackend.MATH),
         ):
             yield
     finally:
-        torch.backends.cudnn.enabled, torch.backends.mkldnn.enabled = before
         torch.backends.mha.set_fastpath_enabled(fast_path)
+        torch.set_autocast_cache_enabled(cast_cache)
 
 
 @contextlib.contextmanager
@@ -127,13 +154,14 @@ def _explained_errors() -> Iterator[None]:
         yield
     except (RuntimeError, TypeError) as error:
         line = user_line(reversed(list(traceback.walk_tb(error.__traceback__))))
-        if isinstance(error, _torch.DATA_DEPENDENT_ERRORS):
+        formats_value = re.search(r"(FakeTensor|SymFloat|SymInt)\.__format__", str(error))
+        if formats_value or isinstance(error, _torch.DATA_DEPENDENT_ERRORS):
             raise Error(
                 "The step's Python code depends on a tensor's value.",
                 line,
-                "Values are unknown while tracing, so no branch, loop or shape can follow one.",
-                "Use torch.where. If the value is a Python int or float argument, list that argument"
-                " in static_argnums.",
+                "Values are unknown while tracing, so no branch, loop, shape or text can use one.",
+                "Use torch.where. If the value is a Python int or float argument, list that"
+                " argument in static_argnums.",
             ) from None
         if isinstance(error, _torch.NO_FAKE_KERNEL) or "no fake impl" in str(error):
             raise Error(
