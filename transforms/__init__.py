@@ -2,6 +2,8 @@
 
 from fntrainer.transforms import schedules
 from fntrainer.transforms._microbatch import microbatch
+from fntrainer.transforms._pipeline import pipeline
+from fntrainer.transforms._place import place
 from fntrainer.transforms._shard import shard
 
-__all__ = ["microbatch", "schedules", "shard"]
+__all__ = ["microbatch", "pipeline", "place", "schedules", "shard"]

@@ -1,7 +1,7 @@
 """Turns sections of a graph, in one global order, into each stage's instructions."""
 
 from collections import defaultdict
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -124,18 +124,22 @@ class _Emitter:
 
         sections = dict.fromkeys(run.section for run in timetable.runs)
         self.groups = {section: groups.group(section.ops) for section in sections}
-        self.readers: dict[Node, set[int]] = defaultdict(set)
+        self.makers: dict[Node, list[Section]] = defaultdict(list)
+        for section in sections:
+            for op in section.ops:
+                self.makers[op].append(section)
+        # What each section's groups must leave behind, and the other stages that read each value.
+        self.kept: dict[Section, set[Node]] = defaultdict(set)
+        self.receivers: dict[Node, set[int]] = defaultdict(set)
         for section, members in self.groups.items():
             groups.repeat_cheap_ops(members)
             for member in members:
-                for value in member.operands():
-                    self.readers[value].add(section.stage)
+                self._note_reads(section, member.operands())
         for stage, outputs in enumerate(timetable.outputs):
-            for value in filter(None, outputs):
-                self.readers[value].add(stage)
+            self._note_reads(Section(stage, []), filter(None, outputs))
         self.cuts = {
-            member: regions.cut(member, self.readers)
-            for members in self.groups.values()
+            member: regions.cut(member, self.kept[section])
+            for section, members in self.groups.items()
             for member in members
             if member.kind is not Kind.COLLECTIVE
         }
@@ -161,6 +165,17 @@ class _Emitter:
             self._wait(stage, list(self.in_flight[stage]))
             programs.append(RankProgram(self.sources[stage], tuple(self.steps[stage]), found))
         return tuple(programs)
+
+    def _note_reads(self, reader: Section, values: Iterable[Node]) -> None:
+        for value in values:
+            makers = self.makers[groups.producer(value)]
+            # Several sections may repeat a cheap op. The reader's own serves first.
+            maker = max(makers, key=lambda s: (s is reader, s.stage == reader.stage), default=None)
+            if maker:
+                self.kept[maker].add(value)
+            holder = maker.stage if maker else self.timetable.owners.get(value, reader.stage)
+            if holder != reader.stage:
+                self.receivers[value].add(reader.stage)
 
     def _run(self, run: Run) -> None:
         stage = run.section.stage
@@ -208,7 +223,7 @@ class _Emitter:
         """Sends each value to the other stages that read it."""
         source, axes = run.section.stage, (str(self.timetable.axis),)
         for target in range(len(self.steps)):
-            sent = [value for value in values if target != source and target in self.readers[value]]
+            sent = [value for value in values if target in self.receivers.get(value, ())]
             if not sent:
                 continue
             origin, there = origin_of(sent[0]), Run(Section(target, []), run.microbatch)

@@ -105,12 +105,12 @@ def _kind(op: Node) -> Kind:
         return Kind.COLLECTIVE
     if is_dynamic(op):
         return Kind.DYNAMIC
-    if origin_of(op).phase == "update" and all(map(_is_scalar, (op, *op.all_input_nodes))):
+    if origin_of(op).phase == "update" and all(map(is_scalar, (op, *op.all_input_nodes))):
         return Kind.SCALAR
     return Kind.COMPUTE
 
 
-def _is_scalar(node: Node) -> bool:
+def is_scalar(node: Node) -> bool:
     value = value_of(node)
     return isinstance(value, torch.Tensor) and not is_dynamic(node) and value.numel() == 1
 
@@ -170,7 +170,7 @@ def _gradient_layer(node: Node) -> int:
     if "gradient_layer" not in node.meta:
         origin = origin_of(node)
         if origin.phase == "update" or node.target in CARRIES:
-            inputs = (n for n in node.all_input_nodes if not _is_scalar(n))
+            inputs = (n for n in node.all_input_nodes if not is_scalar(n))
             node.meta["gradient_layer"] = max(map(_gradient_layer, inputs), default=0)
         else:
             node.meta["gradient_layer"] = origin.segment if origin.layer else 0

@@ -3,40 +3,32 @@
 import dataclasses
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from torch.fx import Graph
-
-from fntrainer.graph.builder import inputs_of, outputs_of
-from fntrainer.lowering import groups
-from fntrainer.lowering.emit import Run, Section, Timetable, emit, materialize
-from fntrainer.partition.loop import When, loop_parts
+from fntrainer.graph.builder import inputs_of
+from fntrainer.lowering.emit import Timetable, emit, materialize
 from fntrainer.partition.spmd import Spmd
 from fntrainer.partition.storage import Dims
 from fntrainer.program.annotations import Microbatching, Staging
-from fntrainer.program.program import Fallback, Partitioned, Program, Signature
+from fntrainer.program.program import Fallback, Partitioned, Program
 from fntrainer.sharding.errors import PerformanceWarning
 from fntrainer.sharding.mesh import Mesh, P
 from fntrainer.sharding.placement import Placement
-
-
-@dataclass(frozen=True)
-class LocalStep:
-    """The step on one rank's parts, before it is spread over stages."""
-
-    graph: Graph
-    signature: Signature
-    microbatching: Microbatching | None
+from fntrainer.staging.homes import given_owners
+from fntrainer.staging.step import LocalStep
+from fntrainer.staging.timetable import one_stage, spread
 
 
 def partition(program: Program) -> Program:
     signature, mesh = program._signature, program._mesh or Mesh("cpu")
-    spmd = Spmd(program)
+    staging: Staging | None = program._annotations.get(Staging) or _implied_staging(program)
+    spmd = Spmd(
+        dataclasses.replace(program, _annotations={**program._annotations, Staging: staging})
+    )
     graph = spmd.graph
     materialize(graph, signature.donated)
-    step = LocalStep(graph, signature, program._annotations.get(Microbatching))
-    staging: Staging | None = program._annotations.get(Staging)
-    timetable: Timetable = (staging.timetable if staging else _one_stage)(step)
+    regather = not (staging and staging.pipelined)
+    step = LocalStep(graph, signature, program._annotations.get(Microbatching), regather)
+    timetable: Timetable = (staging.timetable if staging else one_stage)(step)
     stages = emit(graph, timetable, signature.donated)
 
     def placement(dims: Dims, owner: int | None) -> Placement:
@@ -57,13 +49,20 @@ def partition(program: Program) -> Program:
     return dataclasses.replace(program, _partitioned=partitioned)
 
 
-def _one_stage(step: LocalStep) -> Timetable:
-    when = loop_parts(step.graph, regather=True)
-    ops = [node for node in step.graph.nodes if groups.is_op(node)]
-    before, body, after = (Section(0, [op for op in ops if when[op] is part]) for part in When)
-    count = step.microbatching.count if step.microbatching and body.ops else 0
-    runs = [Run(before), *(Run(body, index) for index in range(count)), Run(after)]
-    return Timetable(runs, [outputs_of(step.graph)])
+def _implied_staging(program: Program) -> Staging | None:
+    """With no transform that places the step, it follows inputs and outputs that stages own."""
+    signature, mesh = program._signature, program._mesh
+    placements = (*signature.placements.values(), *signature.output_placements.values())
+    axis = next((p.owner[0] for p in placements if p.owner and p.mesh == mesh), None)
+    if mesh is None or axis is None:
+        return None
+
+    def timetable(step: LocalStep) -> Timetable:
+        owners = given_owners(step, axis)
+        chosen = {op: owners[x] for op in step.model for x in step.sources[op] if x in owners}
+        return spread(step, axis, mesh.shape[axis], step.complete(chosen, ordered=False))
+
+    return Staging("The arguments' placement", axis, timetable)
 
 
 def _report(fallbacks: Sequence[Fallback]) -> None:

@@ -37,17 +37,20 @@ def pin_tags(graph: Graph, tags: Mapping[str, P], pins: list[Pin]) -> Graph:
     return rebuild(graph, visit)
 
 
-def pin_gathers(graph: Graph, gathered: Mapping[int, tuple[str, ...]], pins: list[Pin]) -> Graph:
-    """Gives each segment its own gather of the leaves that it uses, outside the update."""
+def pin_gathers(graph: Graph, gathered: Mapping[int, tuple[str, ...]], pins: list[Pin], once: bool) -> Graph:
+    """Gathers leaves for their uses outside the update: `once`, or again for each segment."""
     inputs = inputs_of(graph)
     stored = {inputs[index]: Gather(axes) for index, axes in gathered.items() if axes}
     # Views and casts of a leaf are repeated too: each would keep the gathered copy alive.
     derived = set(stored)
+    latest: dict[Node, Node] = {}
 
     def visit(builder: Builder, node: Node, env: dict[Node, Any]) -> Any:
         def whole(value: Node) -> Any:
             if value in stored:
-                return builder.emit(PIN, env[value], number(pins, stored[value]))
+                if not once or value not in latest:
+                    latest[value] = builder.emit(PIN, env[value], number(pins, stored[value]))
+                return latest[value]
             if value not in derived:
                 return env[value]
             source = whole(value.all_input_nodes[0])

@@ -36,6 +36,7 @@ class Spmd:
         self._signature, self._mesh = program._signature, program._mesh or Mesh("cpu")
         self._sharding: Sharding = program._annotations.get(Sharding, Sharding())
         self._staging: Staging | None = program._annotations.get(Staging)
+        self._pipelined = bool(self._staging and self._staging.pipelined)
         self._pins: list[pins.Pin] = []
         self._storage = storage = Storage(self._signature, self._sharding, self._mesh)
         self._shapes = [_shape(value_of(node)) for node in outputs_of(program._graph)]
@@ -60,7 +61,7 @@ class Spmd:
         graph = pins.pin_tags(program._graph, self._sharding.tags, self._pins)
         short = any(storage.gathered.values())
         assign_segments(graph, _MATMULS_IN_FSDP_SEGMENT if short else _MATMULS_IN_SEGMENT)
-        graph = pins.pin_gathers(graph, storage.gathered, self._pins)
+        graph = pins.pin_gathers(graph, storage.gathered, self._pins, once=self._pipelined)
         microbatching: Microbatching | None = program._annotations.get(Microbatching)
         if microbatching and microbatching.count > 1:
             graph = self._split_in_time(graph, microbatching)
@@ -143,7 +144,7 @@ class Spmd:
         plan = propagate(graph, size, Constraints(fixed, wanted, anchored, may_split))
         for node, index in index_of.items():
             self._note(self.input_dims[index], plan.layout(node), axis)
-        scatter_early = bool(gathers) and self._staging is None
+        scatter_early = bool(gathers) and not self._pipelined
         splitter = SpaceSplitter(graph, SpaceAxis(axis, size), plan, gathers, scatter_early)
         splitter.split_nodes()
         layouts = []

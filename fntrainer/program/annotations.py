@@ -34,11 +34,13 @@ class Microbatching:
 
 @dataclass(frozen=True)
 class Staging:
-    """Spreads the graph over `axis`. `timetable` takes the partitioner's `LocalStep`."""
+    """Spreads the graph over `axis`. `timetable` takes a `LocalStep`."""
 
     name: str
     axis: str
     timetable: Callable[[Any], Any]
+    # A pipeline gathers FSDP's weights once for each stage, and not for each layer and microbatch.
+    pipelined: bool = False
 
     def __str__(self) -> str:
         return self.name

@@ -1,0 +1,1 @@
+"""Spreads a rank's graph over stages: distributed autograd, resolved before the run."""

@@ -1,0 +1,121 @@
+"""Cuts the forward pass into stages: at narrow places, and of about equal cost."""
+
+import bisect
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from fntrainer.graph import kinds
+from fntrainer.graph.info import origin_of
+from fntrainer.graph.values import nbytes, value_of
+from fntrainer.lowering.groups import operands, producer
+from fntrainer.program.analysis import node_flops
+from fntrainer.sharding.errors import Error
+from fntrainer.staging.step import LocalStep
+
+# What moving a byte is worth in arithmetic. It gives embeddings and norms their cost.
+_FLOPS_PER_BYTE = 4
+# Whole layers compile once, so cuts inside them must gain at least this much.
+_WORTH_CUTTING_LAYERS = 1.15
+
+
+class _Cut(NamedTuple):
+    position: int  # Of the first op after it.
+    cost_before: int
+    width: int
+    between_layers: bool
+
+
+def balanced_stages(step: LocalStep, count: int, user: str) -> dict[Node, int]:
+    forward = [op for op in step.model if origin_of(op).phase == "forward"]
+    cuts, total = _candidates(step, forward)
+    if len(cuts) < count - 1:
+        raise Error(
+            f"{user} needs {count} stages, but this model can be cut into only {len(cuts) + 1}.",
+            "Use fewer ranks, or a schedule with one stage for each rank, such as '1f1b'.",
+        )
+    narrow = [
+        cut
+        for index, cut in enumerate(cuts)
+        if cut.between_layers
+        or cut.width <= min(c.width for c in cuts[max(index - 1, 0) : index + 2])
+    ]
+    if len(narrow) < count - 1:
+        limit = sorted(cut.width for cut in cuts)[count - 2]
+        narrow = [cut for cut in cuts if cut.width <= limit or cut in narrow]
+    chosen = _balanced(narrow, total, count)
+    whole_layers = [cut for cut in cuts if cut.between_layers]
+    if len(whole_layers) >= count - 1:
+        coarse = _balanced(whole_layers, total, count)
+        if _slowest(coarse, total) <= _WORTH_CUTTING_LAYERS * _slowest(chosen, total):
+            chosen = coarse
+    positions = [cut.position for cut in chosen]
+    return {op: bisect.bisect_right(positions, origin_of(op).position) for op in forward}
+
+
+def _candidates(step: LocalStep, forward: Sequence[Node]) -> tuple[list[_Cut], int]:
+    """The best cut between each two ops that use a weight or multiply matrices; the total cost."""
+    from_batch = set(step.batch)
+    for op in step.ops:
+        if not from_batch.isdisjoint(step.sources[op]):
+            from_batch.add(op)
+    last_use: dict[Node, int] = {}
+    for op in forward:
+        for value in operands(op):
+            if producer(value) in from_batch and producer(value) in step.anchored:
+                last_use[value] = max(last_use.get(value, 0), origin_of(op).position)
+    # How the bytes in flight change just before each position.
+    changes = sorted(
+        change
+        for value, end in last_use.items()
+        for size in [nbytes(value_of(value))]
+        for change in ((origin_of(producer(value)).position + 1, size), (end + 1, -size))
+    )
+    widths = [0, *itertools.accumulate(size for _, size in changes)]
+
+    cuts: list[_Cut] = []
+    gap: list[_Cut] = []
+    cost, previous, worked = 0, None, False
+    ordered = sorted(forward, key=lambda op: origin_of(op).position)
+    for position, group in itertools.groupby(ordered, key=lambda op: origin_of(op).position):
+        ops = list(group)
+        origin = origin_of(ops[0])
+        width = widths[bisect.bisect_right(changes, (position, float("inf")))]
+        boundary = previous is not None and previous.segment != origin.segment
+        gap.append(_Cut(position, cost, width, boundary and (origin.layer or previous.layer)))  # type: ignore[union-attr]
+        previous = origin_of(ops[-1])
+        is_work = False
+        for op in ops:
+            weights = [
+                x
+                for x in operands(op)
+                if producer(x) in step.anchored and producer(x) not in from_batch
+            ]
+            is_work |= op.target in kinds.HEAVY or bool(weights and op in from_batch)
+            cost += node_flops(op) + _FLOPS_PER_BYTE * nbytes([value_of(x) for x in (op, *weights)])
+        if is_work:
+            cuts += [min(gap, key=lambda cut: (not cut.between_layers, cut.width))] * worked
+            gap, worked = [], True
+    return cuts, cost
+
+
+def _balanced(cuts: Sequence[_Cut], total: int, count: int) -> list[_Cut]:
+    """The `count - 1` cuts with the least sum of cubed costs, which evens out all the stages."""
+    ends = [*(cut.cost_before for cut in cuts), total]
+    best: dict[int, tuple[int, tuple[int, ...]]] = {i: (end**3, ()) for i, end in enumerate(ends)}
+    for made in range(1, count):
+        best = {
+            last: min(
+                (best[cut][0] + (ends[last] - ends[cut]) ** 3, (*best[cut][1], cut))
+                for cut in range(made - 1, last)
+            )
+            for last in range(made, len(ends))
+        }
+    return [cuts[index] for index in best[len(ends) - 1][1]]
+
+
+def _slowest(cuts: Sequence[_Cut], total: int) -> int:
+    ends = [0, *(cut.cost_before for cut in cuts), total]
+    return max(end - start for start, end in itertools.pairwise(ends))
