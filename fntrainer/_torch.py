@@ -1,6 +1,8 @@
 """Every private torch name that the project uses, so that a torch upgrade touches one file."""
 
 import contextlib
+import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -107,11 +109,11 @@ def ignoring_torch_compile() -> Iterator[None]:
 
 def replaying_views() -> Any:
     """Makes autograd undo writes to a view with view ops, where it would use `as_strided`."""
-    return torch.autograd._force_original_view_tracking(True)
+    return torch.autograd.grad_mode._force_original_view_tracking(True)
 
 
 def next_autograd_number() -> int:
-    return int(torch.autograd._get_sequence_nr())
+    return int(torch._C._autograd._get_sequence_nr())
 
 
 def running_autograd_number() -> int | None:
@@ -162,6 +164,47 @@ def inductor_decompositions() -> dict[Any, Any]:
     from torch._inductor import decomposition
 
     return dict(decomposition.select_decomp_table())
+
+
+@dataclasses.dataclass
+class _Element:
+    """An integer in Inductor's loop body, with the operators that a tensor has."""
+
+    value: Any
+    dtype: torch.dtype
+
+    def _apply(self, name: str, other: "_Element | int") -> "_Element":
+        from torch._inductor.virtualized import ops
+
+        operand = ops.constant(other, self.dtype) if isinstance(other, int) else other.value
+        return _Element(getattr(ops, name)(self.value, operand), self.dtype)
+
+    __add__ = functools.partialmethod(_apply, "add")
+    __and__ = functools.partialmethod(_apply, "bitwise_and")
+    __or__ = functools.partialmethod(_apply, "bitwise_or")
+    __xor__ = functools.partialmethod(_apply, "bitwise_xor")
+    __lshift__ = functools.partialmethod(_apply, "bitwise_left_shift")
+    __rshift__ = functools.partialmethod(_apply, "bitwise_right_shift")
+
+
+def lower_by_element(op: Any, formula: Callable[..., Sequence[Any]]) -> None:
+    """Has Inductor compute each result of an integer op as `formula(*elements)`, in one piece."""
+    from torch._inductor import ir, lowering
+
+    def lower(*operands: Any) -> tuple[Any, ...]:
+        like, loaders = operands[0], [operand.make_loader() for operand in operands]
+        dtype, size = like.get_dtype(), list(like.get_size())
+
+        def result(which: int) -> Any:
+            def body(index: Any) -> Any:
+                return formula(*(_Element(load(index), dtype) for load in loaders))[which].value
+
+            create: Any = ir.Pointwise.create
+            return create(device=like.get_device(), dtype=dtype, inner_fn=body, ranges=size)
+
+        return tuple(map(result, range(len(op._schema.returns))))
+
+    lowering.register_lowering(op, broadcast=True, type_promotion_kind=None)(lower)
 
 
 def inductor_compile(

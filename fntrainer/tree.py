@@ -126,7 +126,7 @@ def register_dataclass(
     def split(value: _T) -> tuple[Any, ...]:
         return [getattr(value, n) for n in data], tuple(getattr(value, n) for n in meta), data
 
-    def join(static: Any, children: Sequence[Any]) -> _T:
+    def join(static: Any, children: Sequence[Any]) -> Any:
         return cls(**dict(zip(data + meta, (*children, *static), strict=True)))
 
     register_node(cls, split, join)
@@ -169,7 +169,7 @@ def _adopt_torch_nodes(found: list[Any]) -> bool:
     for cls in set(builtins.map(type, found)) - _seen_types:
         _seen_types.add(cls)
         node = _torch.pytree_node(cls)
-        if node is not None and optree.register_pytree_node.get(cls, namespace=_NAMESPACE) is None:  # type: ignore[attr-defined]
+        if node is not None and optree.register_pytree_node.get(cls, namespace=_NAMESPACE) is None:
             register_node(cls, *_from_torch_node(node))
             adopted = True
     return adopted

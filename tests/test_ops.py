@@ -25,8 +25,8 @@ def with_gradient(fn):
     def loss(x):
         out = fn(x)
         floats = [y for y in ft.tree.leaves(out) if y.is_floating_point()]
-        weighted = (y * torch.arange(y.numel()).cos().view(y.shape) for y in floats)
-        return sum((y.double().sum() for y in weighted), torch.zeros(())), out
+        weighted = (y * torch.arange(y.numel()).double().cos().view(y.shape) for y in floats)
+        return sum((y.sum() for y in weighted), torch.zeros(())), out
 
     return ft.grad(loss, has_aux=True)
 

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from fntrainer import _torch
 from fntrainer.backends.eager import Reuses, runnable
+from fntrainer.backends.guards import Guarded
 from fntrainer.graph.builder import inputs_of
-from fntrainer.graph.primitives import LOWERINGS
+from fntrainer.graph.primitives import FORMULAS, LOWERINGS
 from fntrainer.graph.values import value_of
 
 
@@ -30,13 +32,37 @@ def compile_graph(region: Graph, reuses: Reuses) -> Callable[[list[Any]], Sequen
         with mode:
             values = map(value_of, inputs_of(region))
             inputs = [torch.empty(v.shape, dtype=v.dtype, device=v.device) for v in values]
-            forward = runnable(region, reuses).forward
-            module = make_fx(lambda *xs: forward(*xs), _decompositions(), "fake")(*inputs)
+            guarded = Guarded(runnable(region, reuses))
+            module = make_fx(lambda *xs: guarded.run(*xs), _decompositions(), "fake")(*inputs)
         module.graph.eliminate_dead_code()
         module.recompile()
-        return _torch.inductor_compile(module, inputs, mode, {"cpp_wrapper": False})
+        kernel = _torch.inductor_compile(module, inputs, mode, {"cpp_wrapper": False})
+    return _unshared(guarded.raising(kernel))
 
 
 @functools.cache
 def _decompositions() -> dict[Any, Any]:
-    return _torch.inductor_decompositions() | LOWERINGS
+    for op, formula in FORMULAS.items():
+        _torch.lower_by_element(op, formula)
+    traced = {op: kernel for op, kernel in LOWERINGS.items() if op not in FORMULAS}
+    return _torch.inductor_decompositions() | traced
+
+
+def _unshared(kernel: Callable[[list[Any]], Sequence[Any]]) -> Callable[[list[Any]], Sequence[Any]]:
+    """Inductor drops copies, and may return one buffer twice. The first run shows where."""
+    shared: list[int] | None = None
+
+    def run(inputs: list[Any]) -> Sequence[Any]:
+        nonlocal shared
+        if shared is None:
+            owners = [StorageWeakRef(x.untyped_storage()) for x in inputs]
+            results = kernel(inputs)
+            memory = [StorageWeakRef(x.untyped_storage()) for x in results]
+            shared = [i for i, found in enumerate(memory) if found in (*owners, *memory[:i])]
+        else:
+            results = kernel(inputs)
+        return (
+            [x.clone() if i in shared else x for i, x in enumerate(results)] if shared else results
+        )
+
+    return run

@@ -50,7 +50,7 @@ def _lookup(op: Any) -> Callable[..., Any] | None:
     if op.namespace != "aten" or kinds.is_pointwise(op) or op.overloadpacket in _KEPT:
         return None
     # Autograd normally expands composite ops, but it is not there under inference_mode.
-    return op.decompose if _torch.is_composite(op) else _torch_table().get(op)  # type: ignore[no-any-return]
+    return op.decompose if _torch.is_composite(op) else _torch_table().get(op)
 
 
 @functools.cache

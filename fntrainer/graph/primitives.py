@@ -9,6 +9,9 @@ _LIBRARY = torch.library.Library("fntrainer", "DEF")
 
 # What each primitive becomes in compiled code: its kernel, traced.
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
+# Or a formula on single elements, for a long pointwise chain. Inductor would expand its traced ops
+# once for each use, which is exponential where every step is used twice.
+FORMULAS: dict[Any, Callable[..., Any]] = {}
 
 
 def primitive(

@@ -159,7 +159,7 @@ def _cast(b: "Builder", x: Node, dtype: torch.dtype) -> Node:
 
 
 @_rewrites(aten._to_copy.default)
-def _to_copy(b: "Builder", x: Node, **options: Any) -> Node:
+def _to_copy(b: "Builder", x: Node, **options: Any) -> Any:
     result = infer(aten._to_copy.default, (x,), options)
     if result.device == value_of(x).device:
         return _cast(b, x, result.dtype)
@@ -202,7 +202,7 @@ def _arange(b: "Builder", *bounds: Any, **options: Any) -> Node:
 
 
 @_rewrites(prims.iota.default)
-def _iota(b: "Builder", length: int, *, start: int, step: int, **options: Any) -> Node:
+def _iota(b: "Builder", length: int, *, start: int, step: int, **options: Any) -> Any:
     del options["requires_grad"]
     return _arange(b, start, start + length * step, step, **options)
 

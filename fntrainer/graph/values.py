@@ -83,7 +83,7 @@ def freeze(argument: Any, by_value: bool) -> Hashable:
     if isinstance(argument, dict):
         return tuple([(name, freeze(item, by_value)) for name, item in argument.items()])
     # 1, 1.0 and True are equal in Python, as are 0.0 and -0.0, but they give different results.
-    return repr(argument) if isinstance(argument, float | bool | complex) else argument  # type: ignore[no-any-return]
+    return repr(argument) if isinstance(argument, float | bool | complex) else argument
 
 
 def call_key(target: Any, args: Any, kwargs: Any) -> Hashable:

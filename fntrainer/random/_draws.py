@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,8 +27,10 @@ def uniform(
     bits = round(1 - math.log2(torch.finfo(dtype).eps))
     unit = _integers(key, shape, bits).to(_wide(dtype)) * 2.0**-bits
     if isinstance(minval, Tensor) or isinstance(maxval, Tensor) or (minval, maxval) != (0, 1):
-        scaled = (unit * (maxval - minval) + minval).to(dtype)
-        return torch.where(scaled == maxval, minval, scaled).to(dtype)  # Scaling can round up.
+        # Scaling can round up to maxval. This rounds to the number below it.
+        size = maxval.abs() if isinstance(maxval, Tensor) else abs(maxval)
+        highest: Any = maxval - size * 0.51 * torch.finfo(dtype).eps
+        unit = (unit * (maxval - minval) + minval).clamp(max=highest)
     return unit.to(dtype)
 
 

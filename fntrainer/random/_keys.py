@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fntrainer import _torch
 from fntrainer.graph.info import user_line
 from fntrainer.random._threefry import threefry
 from fntrainer.sharding.errors import Error
@@ -55,7 +56,10 @@ def _integer(value: int | Tensor, name: str, device: torch.device | str | None) 
         if value.ndim == 0 and not value.is_floating_point():
             return value.to(device=device, dtype=torch.int64)
     elif hasattr(value, "__index__") and -(2**63) <= value < 2**64:
-        return torch.full((), (int(value) + 2**63) % 2**64 - 2**63, device=device)
+        # Made out of the tracer's sight, it is an input of the regions and not part of their code.
+        # So layers that differ only in the number that they fold in compile once.
+        with _torch.without_dispatch_modes():
+            return torch.full((), (int(value) + 2**63) % 2**64 - 2**63, device=device)
     raise Error(f"{name} must be one integer of at most 64 bits, not {value!r}.", user_line())
 
 

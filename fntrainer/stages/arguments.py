@@ -23,7 +23,7 @@ _Selection = int | str | Sequence[int | str]
 class Static:
     """A leaf that is part of the program. The type keeps 1, 1.0 and True apart."""
 
-    kind: Hashable
+    kind: object
     value: Any
 
 
