@@ -187,6 +187,10 @@ def test_half_precision_reductions_accumulate_in_float32(dtype):
     assert_trees_close(eager_jit(fn)(x), expected, torch.finfo(dtype).eps)
 
 
+def test_integer_matmuls_keep_their_dtype():
+    check(lambda x: torch.addmm(x, x, x, beta=1.5, alpha=2.0), torch.arange(4).view(2, 2))
+
+
 def test_ranges_and_literals():
     def fn(x):
         ranges = torch.arange(3), torch.arange(1, 0, -0.25), torch.arange(2, 2), torch.eye(2, 3)

@@ -100,6 +100,8 @@ def _vector_norm(
 
 
 def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    if not a.is_floating_point() and not a.is_complex():  # The kernel truncates its factors.
+        beta, alpha = int(beta), int(alpha)
     product = a @ b if alpha == 1 else (a @ b) * alpha
     return product if beta == 0 else product + (bias if beta == 1 else bias * beta)
 
