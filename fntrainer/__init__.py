@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fntrainer.sharding.rules import register_rule
     from fntrainer.stages.jit import eval_shape, jit
     from fntrainer.tracing.naming import scope, tag
+    from fntrainer.verification.verify import verify
 
 __all__ = [
     "Error",
@@ -42,6 +43,7 @@ __all__ = [
     "transform",
     "tree",
     "value_and_grad",
+    "verify",
 ]
 
 # Names load at first use, so that the command line can answer before torch has been imported.
@@ -58,6 +60,7 @@ _HOMES = {
     "sharding.rules": ("register_rule",),
     "stages.jit": ("eval_shape", "jit"),
     "tracing.naming": ("scope", "tag"),
+    "verification.verify": ("verify",),
 }
 
 

@@ -1,0 +1,1 @@
+"""`verify`: a transformed step beside the plain one, and the search for where they part."""
