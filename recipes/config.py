@@ -128,8 +128,9 @@ def _check_key(key: str, place: str = "") -> None:
     if key in schema.SECTIONS:
         inside = [known for known in schema.RULES if known.startswith(f"{key}.")]
         raise Error(f"{place}{key} is a section.", f"Set its keys: {', '.join(inside)}.")
-    # People leave the section off, and other trainers call the rate "lr".
+    # People leave the section off, and other trainers have other names, such as "lr".
     spellings = {known.rpartition(".")[2]: known for known in schema.RULES}
+    spellings |= dict.fromkeys(["fsdp", "zero1"], "parallel.state")
     spellings |= {known: known for known in [*schema.RULES, *schema.SECTIONS]}
     spellings |= dict.fromkeys(["lr", "optimizer.lr"], "optimizer.learning_rate")
     near = difflib.get_close_matches(key.lower(), spellings, n=1)

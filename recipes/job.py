@@ -1,6 +1,8 @@
 """Builds what a recipe describes: the model, the optimizer, the step and its arguments."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +13,10 @@ import fntrainer as ft
 from fntrainer import optim
 from fntrainer.models import llama
 from fntrainer.recipes import data
+from fntrainer.recipes.layout import Layout
 from fntrainer.recipes.schema import Recipe
+from fntrainer.sharding.mesh import current_rank
+from fntrainer.stages.lowered import Lowered
 
 
 class Job:
@@ -26,28 +31,55 @@ class Job:
         self.model = llama.Config(vocab_size=data.VOCAB_SIZE, **dataclasses.asdict(recipe.model))
         self.corpus = data.load(recipe.data.path, recipe.seq_len)
         self.optimizer = _optimizer(recipe)
-        self.step = ft.jit(self._step, backend=recipe.backend, donate_argnums=(0, 1))
+        self.layout = Layout(recipe, self.device)
+        self.is_lead = self.layout.mesh is None or not current_rank()
+        self.step = ft.jit(
+            self._step,
+            *self.layout.for_training(),
+            mesh=self.layout.mesh,
+            backend=recipe.backend,
+            donate_argnums=(0, 1),
+        )
         keys = ft.random.split(ft.random.key(recipe.seed), 3)
         self._init_key, self._data_key, self.sample_key = keys
 
+    @functools.cached_property
+    def lowered(self) -> Lowered:
+        """The step, lowered from shapes alone."""
+        return self.step.lower(*ft.eval_shape(self._init, self._init_key), self.batch(1))
+
     def initial_state(self) -> tuple[Any, Any]:
-        params = llama.init(self._init_key.to(self.device), self.model)
-        return params, self.optimizer.init(params)
+        """The parameters and optimizer state. On a mesh, each rank makes only its own parts."""
+        key, mesh = self._init_key.to(self.device), self.layout.mesh
+        if mesh is None:
+            return self._init(key)
+        init = ft.jit(self._init, mesh=mesh, backend="eager", out_like=self.lowered.inputs[:2])
+        params, opt_state = init(key)
+        return params, opt_state
 
     def batch(self, step: int) -> data.Batch:
         sizes = self.recipe.batch_size, self.recipe.seq_len
         return self._to_device(data.training_batch(self.corpus.train, self._data_key, step, *sizes))
 
     def validation_batches(self) -> Iterator[data.Batch]:
-        sizes = self.recipe.eval.tokens, self.recipe.batch_size, self.recipe.seq_len
+        # A microbatch at a time, since a whole batch may not fit in memory.
+        ranks, parts = self.recipe.mesh.dp, self.layout.microbatches
+        rows = ranks * math.ceil(self.recipe.batch_size / (ranks * parts))
+        sizes = self.recipe.eval.tokens, rows, self.recipe.seq_len
         return map(self._to_device, data.validation_batches(self.corpus.validation, *sizes))
+
+    def _init(self, key: Tensor) -> tuple[Any, Any]:
+        params = llama.init(key, self.model)
+        return params, self.optimizer.init(params)
 
     def _step(
         self, params: Any, opt_state: Any, batch: data.Batch
     ) -> tuple[Any, Any, dict[str, Tensor]]:
         loss, grads = ft.value_and_grad(llama.loss)(params, batch, self.model)
         updates, opt_state = self.optimizer.update(grads, opt_state, params)
-        return optim.apply_updates(params, updates), opt_state, {"loss": loss}
+        # The norm lets `verify` see a wrong scale, which clipping and Adam would both hide.
+        metrics = {"loss": loss, "grad_norm": optim.global_norm(grads)}
+        return optim.apply_updates(params, updates), opt_state, metrics
 
     def _to_device(self, batch: data.Batch) -> data.Batch:
         return {name: x.to(self.device, non_blocking=True) for name, x in batch.items()}

@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TextIO
 
 from fntrainer.recipes import config
 from fntrainer.recipes.schema import Recipe
@@ -13,13 +14,22 @@ from fntrainer.sharding.errors import Error
 
 
 class RunFolder:
-    """Claims `recipe.out`. An earlier run's files move to `moved_to`, so none is lost or mixed."""
+    """Claims `recipe.out`. An earlier run's files move to `moved_to`, so none is lost or mixed.
 
-    def __init__(self, recipe: Recipe) -> None:
+    Without `writes`, as on every rank but the first, it touches nothing.
+    """
+
+    def __init__(self, recipe: Recipe, writes: bool = True) -> None:
         assert recipe.out is not None, "config.load fills it in"
         self.path = Path(os.path.expanduser(recipe.out))
         self.metrics = self.path / "metrics.jsonl"
         self._config = self.path / "config.yaml"
+        self.moved_to: Path | None = None
+        self._file: TextIO | None = None
+        if writes:
+            self._claim(recipe)
+
+    def _claim(self, recipe: Recipe) -> None:
         if self._config.exists() and not self.metrics.exists():
             raise Error(
                 f"out={recipe.out!r} has a config.yaml that this run would overwrite.",
@@ -36,14 +46,16 @@ class RunFolder:
             ) from None
 
     def log(self, row: Mapping[str, float]) -> None:
-        self._file.write(json.dumps(row) + "\n")
-        self._file.flush()
+        if self._file:
+            self._file.write(json.dumps(row) + "\n")
+            self._file.flush()
 
     def __enter__(self) -> "RunFolder":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._file.close()
+        if self._file:
+            self._file.close()
 
     def _move_earlier_run(self) -> Path:
         folders = (self.path / "previous" / str(number) for number in itertools.count(1))

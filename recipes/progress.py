@@ -9,10 +9,10 @@ import rich.progress
 
 
 class Progress:
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
+    def __init__(self, steps: int, prints: bool = True) -> None:
+        self._steps, self._prints = steps, prints
         self._console = rich.console.Console(markup=False, highlight=False, emoji=False)
-        self._is_live = self._console.is_interactive and sys.stdout.isatty()
+        self._is_live = prints and self._console.is_interactive and sys.stdout.isatty()
         self._bar = rich.progress.Progress(
             rich.progress.BarColumn(bar_width=None),
             rich.progress.TextColumn("{task.description}"),
@@ -30,7 +30,7 @@ class Progress:
         safe = safe.encode(encoding, "replace").decode(encoding)
         if self._is_live:
             self._console.print(safe, soft_wrap=True)
-        else:
+        elif self._prints:
             print(safe, flush=True)
 
     def show(self, row: Mapping[str, float], seconds_left: float) -> None:

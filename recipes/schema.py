@@ -10,6 +10,8 @@ from typing import Any
 
 from omegaconf import MISSING
 
+SCHEDULES = ("gpipe", "1f1b", "interleaved", "zb_h1", "zbv", "dualpipev")
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -35,8 +37,16 @@ def _choice(*options: str) -> Any:
     return _key(f"one of {', '.join(options)}", options.__contains__)
 
 
+def _flag() -> Any:
+    return _key("true or false", lambda value: isinstance(value, bool))
+
+
 def _path() -> Any:
-    return _key("a path", lambda value: bool(value.strip()) and b"\0" not in os.fsencode(value))
+    return _key("a path", _is_path)
+
+
+def _is_path(value: str) -> bool:
+    return bool(value.strip()) and b"\0" not in os.fsencode(value)
 
 
 @dataclass
@@ -51,7 +61,7 @@ class Model:
     num_hidden_layers: int = _integer(1)
     num_attention_heads: int = _integer(1)
     num_key_value_heads: int | None = _integer(1)
-    tie_word_embeddings: bool = _key("true or false", lambda value: isinstance(value, bool))
+    tie_word_embeddings: bool = _flag()
 
 
 @dataclass
@@ -60,6 +70,32 @@ class Optimizer:
     warmup_steps: int = _integer(0)
     weight_decay: float = _key("a number, 0 or more", lambda value: 0 <= value < math.inf)
     clip_norm: float = _positive()
+
+
+@dataclass
+class Mesh:
+    pp: int = _integer(1)
+    dp: int = _integer(1)
+    cp: int = _integer(1)
+    tp: int = _integer(1)
+    simulated: bool = _flag()
+
+    @property
+    def axes(self) -> dict[str, int]:
+        """Those with several ranks. The last varies fastest, and so gets the fastest links."""
+        sizes = {"pp": self.pp, "dp": self.dp, "cp": self.cp, "tp": self.tp}
+        return {axis: size for axis, size in sizes.items() if size > 1}
+
+
+@dataclass
+class Parallel:
+    state: str = _choice("replicated", "zero1", "fsdp")
+    sequence: bool = _flag()
+    microbatches: int | None = _integer(1)
+    schedule: str = _key(
+        f"one of {', '.join(SCHEDULES)}, or the path of a .csv file",
+        lambda value: value in SCHEDULES or (_is_path(value) and value.lower().endswith(".csv")),
+    )
 
 
 @dataclass
@@ -86,6 +122,8 @@ class Recipe:
     data: Data = dataclasses.field(default_factory=Data)
     model: Model = dataclasses.field(default_factory=Model)
     optimizer: Optimizer = dataclasses.field(default_factory=Optimizer)
+    mesh: Mesh = dataclasses.field(default_factory=Mesh)
+    parallel: Parallel = dataclasses.field(default_factory=Parallel)
     eval: Eval = dataclasses.field(default_factory=Eval)
     sample: Sample = dataclasses.field(default_factory=Sample)
 

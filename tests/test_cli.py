@@ -1,4 +1,5 @@
 import codecs
+import dataclasses
 import json
 import math
 import os
@@ -9,12 +10,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import assert_trees_close
 
+import fntrainer as ft
 from fntrainer.models import llama
-from fntrainer.recipes import config, data, evaluate, schema
+from fntrainer.recipes import config, data, schema
 from fntrainer.recipes.cli import main
+from fntrainer.recipes.evaluate import Evaluator
 from fntrainer.recipes.job import Job
 from fntrainer.recipes.progress import Progress
+from fntrainer.sharding.rules import RULES, by_einsum
+from fntrainer.transforms import schedules
+from fntrainer.transforms.schedules.ir import GENERATORS
 
 ROOT = Path(__file__).parents[1]
 TEXT = "".join(f"Line {number}: the naïve fox jumps.\n" for number in range(60))
@@ -23,6 +30,7 @@ QUICK = [
     *["model.hidden_size=16", "model.intermediate_size=32", "model.num_hidden_layers=1"],
     "data.path=my text.txt",
 ]
+SHORT = ["log_every=1", "eval.tokens=64", "optimizer.learning_rate=1e-2"]
 SAVED_AS = {
     "bom": lambda text: codecs.BOM_UTF8 + text.encode(),
     "crlf": lambda text: text.replace("\n", "\r\n").encode(),
@@ -118,6 +126,115 @@ def test_the_module_runs_with_default_data():
     assert rows()[0]["val_loss"] == pytest.approx(math.log(256), abs=0.2)
 
 
+def trained(capsys, out, *overrides):
+    """Each step's loss, the validation loss and the sample, from a short run."""
+    assert train(*SHORT, f"out={out}", *overrides) == 0
+    printed = capsys.readouterr()
+    assert printed.err == ""
+    assert printed.out.count("Sample:") == printed.out.count("step 3/3") == 1
+    found = [row["loss"] for row in rows(out)] + [rows(out)[-1]["val_loss"]]
+    return found, printed.out.partition("Sample:")[2]
+
+
+ONE_DEVICE = []  # The first test that needs this run makes it.
+
+
+def assert_trains_as_one_device(capsys, *overrides):
+    if not ONE_DEVICE:
+        ONE_DEVICE.extend(trained(capsys, "alone"))
+    expected, sample = ONE_DEVICE
+    assert trained(capsys, "split", *overrides) == (pytest.approx(expected, rel=1e-6), sample)
+
+
+@pytest.mark.filterwarnings("error::fntrainer.PerformanceWarning")
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "parallel.microbatches=3",
+        "mesh.cp=2 mesh.tp=2 parallel.state=zero1 parallel.sequence=true",
+        "mesh.pp=2 mesh.dp=2 parallel.state=fsdp parallel.schedule=zbv parallel.microbatches=2",
+    ],
+)
+def test_a_layout_trains_validates_and_samples_as_one_device_does(layout, capsys):
+    assert_trains_as_one_device(capsys, *layout.split(), "mesh.simulated=true")
+
+
+@pytest.mark.timeout(180)
+def test_train_starts_real_ranks_and_only_one_writes(capsys):
+    assert_trains_as_one_device(capsys, "mesh.dp=2", "parallel.state=fsdp")
+    assert sorted(os.listdir("split")) == ["config.yaml", "metrics.jsonl"]
+
+
+@pytest.mark.timeout(180)
+def test_a_refusal_inside_a_rank_is_one_line(capsys):
+    layout = ["mesh.pp=2", "parallel.schedule=dualpipev", "parallel.microbatches=3"]
+    assert train(*layout) == 1
+    assert "microbatches" in error_line(capsys)
+    assert os.listdir() == ["my text.txt"]
+
+
+def test_a_launcher_must_start_the_meshs_size(monkeypatch, capsys):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "4")
+    for layout in ([], ["mesh.dp=2"], ["mesh.dp=4", "mesh.simulated=true"]):
+        assert train(*layout) == 1
+        assert "started 4 ranks, but this recipe runs on" in error_line(capsys)
+
+
+def test_state_starts_split_and_equal_to_one_devices():
+    alone = Job(config.load("tiny", QUICK)).initial_state()
+    layout = ["mesh.dp=2", "parallel.state=zero1", "mesh.simulated=true"]
+    params, opt_state = Job(config.load("tiny", [*QUICK, *layout])).initial_state()
+    assert_trees_close(ft.device_get((params, opt_state)), alone, tol=0)
+    assert all(type(leaf) is torch.Tensor for leaf in ft.tree.leaves(params))
+    moments = ft.tree.leaves(opt_state[1].mu)
+    assert all(2 * part.numel() == leaf.numel() for leaf in moments for part in leaf.parts)
+
+
+def verify(*overrides):
+    return main(["verify", "tiny", *QUICK, *overrides])
+
+
+def test_verify_needs_no_ranks_and_takes_a_schedule_file(capsys):
+    Path("mine.csv").write_text(schedules.zb_h1(2, 2).to_csv(), encoding="utf-8-sig")
+    assert verify("mesh.pp=2", "parallel.schedule=mine.csv") == 0
+    assert capsys.readouterr().out.startswith("The step matches the plain function")
+    assert sorted(os.listdir()) == ["mine.csv", "my text.txt"]
+
+    Path("mine.csv").write_text("0F0,0X0\n1F0,1B0\n")
+    assert verify("mesh.pp=2", "parallel.schedule=mine.csv") == 1
+    assert re.search(r"mine\.csv: .*0X0", error_line(capsys))
+    assert set(schema.SCHEDULES) == set(GENERATORS)
+
+
+def test_verify_fails_on_a_wrong_rule_and_names_its_line(monkeypatch, capsys):
+    product = by_einsum("ik,kj->ij")
+    monkeypatch.setitem(
+        RULES,
+        torch.ops.aten.mm.default,
+        lambda node: [dataclasses.replace(factor, reduction="max") for factor in product(node)],
+    )
+    assert verify("mesh.dp=2") == 1
+    printed = capsys.readouterr().out
+    assert "because of shard" in printed
+    assert "rule of aten.mm.default is wrong" in printed
+    assert "F.linear" in printed
+
+
+@pytest.mark.parametrize("argv", [["--help"], ["verify", "tiny", "mesh.dp=0"]])
+def test_help_and_mistakes_do_not_wait_for_torch(argv):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "fntrainer", *argv],
+        env=os.environ | {"PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "fntrainer.recipes.config" in imported
+    assert "torch" not in imported
+
+
 def test_a_terminal_gets_a_live_bar(monkeypatch, capsys):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     monkeypatch.setenv("TERM", "xterm")
@@ -158,7 +275,7 @@ def test_validation_weighs_every_token_equally_despite_a_short_last_batch():
     text = job.corpus.validation[: 11 * 16 + 1].long()
     whole = {"tokens": text[:-1].reshape(11, 16), "labels": text[1:].reshape(11, 16)}
     expected = llama.loss(params, whole, job.model).item()
-    assert evaluate.validation_loss(job, params) == pytest.approx(expected, abs=1e-5)
+    assert Evaluator(job).validation_loss(params) == pytest.approx(expected, abs=1e-5)
 
 
 def test_capped_validation_is_spread_over_the_text():
@@ -219,6 +336,11 @@ def test_files_as_people_save_them(save):
         ("model.tie_word_embeddings=maybe", "must be true or false"),
         ("backend=xla", "must be one of inductor, eager"),
         ("model.num_attention_heads=3", "does not divide hidden_size"),
+        ("dp=2", "Did you mean 'mesh.dp'?"),
+        ("fsdp=true", "Did you mean 'parallel.state'?"),
+        ("mesh.tp=0", "mesh.tp must be an integer from 1"),
+        ("parallel.state=zero3", "must be one of replicated, zero1, fsdp"),
+        ("parallel.schedule=1F1B", "must be one of gpipe, 1f1b,"),
         ("data.path=", "data.path must be a path"),
         ("data.path=absent.txt", "'absent.txt' does not exist"),
         ("data.path=~no-such-user/a.txt", "does not exist"),

@@ -25,6 +25,19 @@ optimizer: # AdamW; the rate rises linearly, then falls along a cosine to a tent
   weight_decay: 0.1
   clip_norm: 1.0
 
+mesh: # ranks along each axis; train starts their product, unless torchrun has
+  pp: 1 # pipeline
+  dp: 1 # data
+  cp: 1 # context
+  tp: 1 # tensor
+  simulated: false # run every rank in this process
+
+parallel:
+  state: replicated # what dp and cp split: replicated (nothing), zero1 or fsdp
+  sequence: false # split the residual stream's tokens over tp
+  microbatches: null # null is 1, or with a pipeline twice mesh.pp
+  schedule: 1f1b # gpipe, 1f1b, interleaved, zb_h1, zbv, dualpipev, or a .csv file
+
 eval:
   every: 500 # steps between validations; the last step always has one
   tokens: 131_072 # the most that one validation reads

@@ -1,0 +1,25 @@
+"""Failures that are no bug, and so deserve a line rather than a traceback."""
+
+import contextlib
+from collections.abc import Iterator
+
+from fntrainer.sharding.errors import Error
+
+
+@contextlib.contextmanager
+def as_refusals() -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise Error(str(error)) from None
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not _is_out_of_memory(error):
+            raise
+        raise Error("out of memory. Lower batch_size, seq_len or the model's sizes.") from None
+
+
+def _is_out_of_memory(error: RuntimeError) -> bool:
+    # torch's CPU allocator raises a plain RuntimeError.
+    return any(words in str(error) for words in ("out of memory", "can't allocate memory"))
