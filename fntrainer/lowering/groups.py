@@ -15,6 +15,8 @@ from fntrainer.graph.values import is_dynamic, value_of
 
 
 class Kind(enum.Enum):
+    # Adding up a collective's result stands apart, or real work would wait behind that collective.
+    ACCUMULATION = enum.auto()
     COLLECTIVE = enum.auto()
     COMPUTE = enum.auto()
     # Inside a loop over a parameter, scalar maths such as `beta ** count` runs for each element.
@@ -105,6 +107,8 @@ def _kind(op: Node) -> Kind:
         return Kind.COLLECTIVE
     if is_dynamic(op):
         return Kind.DYNAMIC
+    if op.target in CARRIES and any(value.target in COLLECTIVES for value in operands(op)):
+        return Kind.ACCUMULATION
     if origin_of(op).phase == "update" and all(map(is_scalar, (op, *op.all_input_nodes))):
         return Kind.SCALAR
     return Kind.COMPUTE

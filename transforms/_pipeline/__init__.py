@@ -57,6 +57,12 @@ def pipeline(
                 "Make the schedule for these sizes.",
             )
         indices = table and _place.scope_indices(program, table, chosen.stages, "pipeline")
+        if indices and (empty := set(range(chosen.stages)) - set(indices.values())):
+            raise Error(
+                f"{name}: the schedule has {chosen.stages} stages, but stages= leaves stage"
+                f" {min(empty)} empty.",
+                "Give each stage a scope, or leave stages= out.",
+            )
 
         def timetable(step: LocalStep) -> Timetable:
             given = (
@@ -66,7 +72,7 @@ def pipeline(
             )
             stage = step.complete(given, ordered=True)
             if indices:
-                check_order(step, stage, chosen.stages, name)
+                check_order(step, stage, name)
             return scheduled(step, axis, stage, chosen)
 
         program = _microbatch.annotate(program, name, microbatches, over)

@@ -1,0 +1,56 @@
+"""Interleaves the forward and backward halves of a pipeline's F&B pair."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from fntrainer.program.analysis import region_flops
+from fntrainer.program.instructions import Call, HostSync, Instruction, Start
+
+
+def interleaved(steps: Sequence[Instruction]) -> list[Instruction]:
+    """The halves take turns: one starts a collective, and the other computes while it runs."""
+    spans: dict[int, dict[str, list[int]]] = {}
+    for index, step in enumerate(steps):
+        if isinstance(step, Call | Start) and step.task and step.task.pair is not None:
+            spans.setdefault(step.task.pair, {}).setdefault(step.task.name, []).append(index)
+    result = list(steps)
+    for halves in spans.values():
+        if len(halves) == 2:
+            first, second = halves.values()
+            start, middle, end = (
+                _with_sync(steps, first[0]),
+                _with_sync(steps, second[0]),
+                second[-1] + 1,
+            )
+            result[start:end] = _merged(steps[start:middle], steps[middle:end])
+    return result
+
+
+def _with_sync(steps: Sequence[Instruction], index: int) -> int:
+    return index - (index > 0 and isinstance(steps[index - 1], HostSync))
+
+
+def _merged(forward: Sequence[Instruction], backward: Sequence[Instruction]) -> list[Instruction]:
+    # A send in the backward half must stay behind the forward half's.
+    stop = next((i for i, step in enumerate(backward) if _is_transfer(step)), len(backward))
+    turns = itertools.zip_longest(_turns(forward), _turns(backward[:stop]), fillvalue=())
+    return [*(step for pair in turns for turn in pair for step in turn), *backward[stop:]]
+
+
+def _turns(half: Sequence[Instruction]) -> Iterator[list[Instruction]]:
+    """Runs that hold real compute, each ending with the collectives that follow it."""
+    turn: list[Instruction] = []
+    computed = started = False
+    for step in half:
+        if computed and started and not isinstance(step, Start):
+            yield turn
+            turn, computed, started = [], False, False
+        turn.append(step)
+        if isinstance(step, Call):
+            computed, started = computed or region_flops(step.region) > 0, False
+        started |= isinstance(step, Start) and step.peer is None
+    yield turn
+
+
+def _is_transfer(step: Instruction) -> bool:
+    return isinstance(step, Start) and step.peer is not None
