@@ -14,6 +14,7 @@ from torch._subclasses import fake_tensor, functional_tensor
 from torch.fx.experimental import symbolic_shapes
 
 OpOverload = torch._ops.OpOverload
+HigherOrderOperator = torch._ops.HigherOrderOperator
 FakeTensor = fake_tensor.FakeTensor
 DATA_DEPENDENT_ERRORS = (
     symbolic_shapes.GuardOnDataDependentSymNode,
@@ -44,6 +45,28 @@ def is_composite(op: Any) -> bool:
 
 def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
+
+
+def shares_storage(tensor: torch.Tensor) -> bool:
+    """Whether another tensor that is still alive uses this one's memory."""
+    storage = tensor.untyped_storage()  # This object is a user too.
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
+
+
+def operator_name(op: Any) -> str | None:
+    """The name, such as "aten::mm", of an operator, its packet or its `custom_op` function."""
+    if isinstance(op, torch._library.custom_ops.CustomOpDef):
+        op = op._opoverload
+    if isinstance(op, torch._ops.OpOverloadPacket):
+        return str(op._qualified_op_name)
+    return str(op._schema.name) if isinstance(op, OpOverload) else None
+
+
+def call_kernel(op: Any, args: Any, kwargs: Any) -> Any:
+    """Enters an op below the dispatch modes, so that they see the calls that it makes."""
+    tensors = (x for x in torch.utils._pytree.tree_leaves((args, kwargs)) if torch.is_tensor(x))
+    key = torch._C.DispatchKey.CUDA if any(x.is_cuda for x in tensors) else torch._C.DispatchKey.CPU
+    return op.redispatch(torch._C.DispatchKeySet(key), *args, **kwargs)
 
 
 def wrapper_tensor(cls: Any, shape: Sequence[int], dtype: torch.dtype, device: Any) -> Any:

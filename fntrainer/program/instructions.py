@@ -41,7 +41,7 @@ class Region:
 
     @functools.cached_property
     def key(self) -> str:
-        numbers = {node: _Number(i) for i, node in enumerate(self.graph.nodes)}
+        numbers: dict[Node, Any] = {node: _Number(i) for i, node in enumerate(self.graph.nodes)}
         digest = hashlib.sha256()
         for node in self.graph.nodes:
             if node.op == "placeholder":
@@ -85,6 +85,7 @@ class Task:
     name: str
     # The two halves of an overlapped pair share a number, and are independent of each other.
     pair: int | None = None
+    stage: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -120,7 +121,16 @@ class HostSync:
     reason: str
 
 
-Instruction = Call | Start | Wait | Free | HostSync
+@dataclass(frozen=True, eq=False)
+class Boundary:
+    """Begins a partition, which lasts until the next. `reason` says why it is not captured."""
+
+    captured: bool
+    reason: str = ""
+    source: str = ""
+
+
+Instruction = Call | Start | Wait | Free | HostSync | Boundary
 
 
 @dataclass(frozen=True)
@@ -168,7 +178,8 @@ def format_instruction(step: Instruction) -> str:
     match step:
         case Call():
             taken = "".join(f" {step.outputs[o]}->{step.inputs[i]}" for o, i in step.reuses)
-            label = " ".join(filter(None, (step.task and step.task.name, *step.origin[1::-1])))
+            words = step.task.name if step.task else "", step.origin.phase, step.origin.scope
+            label = " ".join(filter(None, words))
             text = f"{names(step.outputs)} = call {step.region.key[:8]}({names(step.inputs)})"
             return f"{text}{taken and ' in place:' + taken}  # {label}"
         case Start():
@@ -181,6 +192,8 @@ def format_instruction(step: Instruction) -> str:
             return f"free {names(step.buffers)}"
         case HostSync():
             return f"host_sync  # {step.reason}"
+        case Boundary():
+            return "captured:" if step.captured else f"uncaptured:  # {step.reason}"
 
 
 def format_graph(graph: Graph) -> str:

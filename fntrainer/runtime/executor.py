@@ -1,6 +1,8 @@
 """Runs one rank's instructions, over any communicator."""
 
 from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass
+from types import FunctionType
 from typing import Any, Protocol
 
 import torch
@@ -10,6 +12,7 @@ from fntrainer.backends import Kernel
 from fntrainer.backends.eager import Reuses
 from fntrainer.program.instructions import (
     Argument,
+    Boundary,
     Buffer,
     Call,
     Coordinate,
@@ -31,6 +34,13 @@ class Communicator(Protocol):
     def host_sync(self, step: HostSync) -> None: ...
 
 
+@dataclass(frozen=True)
+class Nested:
+    """A step with waits of its own. It takes the executor, the values and the communicator."""
+
+    run: Callable[[Any, list[Any], Any], Generator[Any, None, None]]
+
+
 class Executor:
     """A stage's instructions with every region compiled, so that no compile delays a peer."""
 
@@ -47,18 +57,22 @@ class Executor:
         self._steps = [
             self._prepare(step, after, compiler)
             for step, after in zip(program.instructions, following, strict=False)
+            if not isinstance(step, Boundary)
         ]
         self._fixed = [
             (self._slot(buffer), source, buffer.value.device)
             for buffer, source in program.sources.items()
             if not isinstance(source, Argument)
         ]
-        self._outputs = [buffer and self._slot(buffer) for buffer in program.outputs]
+        self._outputs = [self._slot(buffer) if buffer else None for buffer in program.outputs]
 
     def run(
         self, arguments: list[Any], where: Mapping[str, int], communicator: Communicator | None
     ) -> Generator[Any, None, list[Any]]:
         """Yields at each `Wait`, to be resumed once that is done. Empties `arguments`."""
+        return self._execute(self._bind(arguments, where), communicator)
+
+    def _bind(self, arguments: list[Any], where: Mapping[str, int]) -> list[Any]:
         values: list[Any] = [None] * len(self._slots)
         for slot, index in self._arguments:
             values[slot] = arguments[index]
@@ -68,9 +82,16 @@ class Executor:
                 values[slot] = torch.full((), where[source.axis], device=device)
             else:
                 values[slot] = source.detach().to(device).contiguous()
+        return values
+
+    def _execute(
+        self, values: list[Any], communicator: Communicator | None
+    ) -> Generator[Any, None, list[Any]]:
         pending: dict[Start, Any] = {}
         for step in self._steps:
-            if isinstance(step, Wait):
+            if type(step) is FunctionType:
+                step(values)
+            elif isinstance(step, Wait):
                 yield pending.pop(step.start)
             elif isinstance(step, Start):
                 assert communicator is not None
@@ -81,7 +102,7 @@ class Executor:
                 if communicator is not None:
                     communicator.host_sync(step)
             else:
-                step(values)
+                yield from step.run(self, values, communicator)
         return [None if slot is None else values[slot] for slot in self._outputs]
 
     def _allocate(self, step: Start, values: list[Any]) -> list[Tensor]:

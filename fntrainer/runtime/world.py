@@ -6,7 +6,9 @@ import faulthandler
 import os
 import re
 import sys
+import weakref
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -44,6 +46,8 @@ class _Membership:
 
 
 _membership: _Membership | None = None
+# Each is closed before the process groups go.
+BEFORE_LEAVING: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class World:
@@ -239,6 +243,8 @@ def _leave() -> None:
         if failed and "cuda" in membership.worlds:
             for group in filter(None, [*membership.groups.values(), membership.default_group]):
                 group.abort()
+        for user in list(BEFORE_LEAVING):
+            user.close()
         dist.destroy_process_group()
         membership.groups.clear()
         membership.default_group = None

@@ -1,0 +1,1 @@
+"""Records a step's partitions as graphs, checks them, and replays them."""
