@@ -29,6 +29,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         with as_refusals():
             # What looks like a flag, such as --steps=5, gets the same advice as a mistyped key.
             arguments, flags = _parser().parse_known_args(argv)
+            if arguments.command == "selftest":
+                from fntrainer.recipes.selftest import selftest
+
+                _parser().parse_args(argv)  # It takes no keys, so anything left over is a mistake.
+                return selftest(arguments.backend, arguments.ranks)
             recipe = config.load(arguments.recipe, [*flags, *arguments.overrides])
             return _run(arguments.command, recipe)
     except KeyboardInterrupt:
@@ -72,6 +77,9 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "overrides", metavar="key=value", nargs="*", default=[], help="changes to the recipe"
         )
+    command = commands.add_parser("selftest", help="check each transform on this machine's devices")
+    command.add_argument("--ranks", type=int, help="by default, one for each GPU")
+    command.add_argument("--backend", choices=("inductor", "eager"), help="inductor on GPUs")
     return parser
 
 

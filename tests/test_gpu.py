@@ -1,0 +1,112 @@
+"""What only a GPU can show. Each test skips where there is none."""
+
+import llama_case
+import pytest
+import torch
+from helpers import assert_trees_close, randn
+from torch import Tensor
+
+import fntrainer as ft
+from fntrainer import P
+from fntrainer.recipes import cli
+from fntrainer.transforms import cudagraph, overlap, pipeline, shard
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"),
+    pytest.mark.filterwarnings("error:cudagraph runs"),
+]
+two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA GPUs")
+
+
+def on_gpu(tree):
+    return ft.tree.map(lambda x: x.cuda(), tree)
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize(("dtype", "tol"), [(torch.float32, 1e-4), (torch.bfloat16, 2e-2)])
+def test_attention_kernels_match_the_cpu(backend, packed, dtype, tol):
+    def loss(qkv, weights, segment_ids):
+        out = ft.ops.attention(*qkv, causal=True, segment_ids=segment_ids if packed else None)
+        return (out * weights).sum(), out
+
+    fn = ft.grad(loss, has_aux=True)
+    heads = enumerate((4, 2, 2, 4))
+    *qkv, weights = (randn(2, 50, count, 64, dtype=dtype, seed=seed) for seed, count in heads)
+    segment_ids = (torch.arange(50) // 20).repeat(2, 1)
+    expected = fn([x.double() for x in qkv], weights.double(), segment_ids)
+    found = ft.jit(fn, backend=backend)(*on_gpu((qkv, weights, segment_ids)))
+    for a, b in zip(ft.tree.leaves(found), ft.tree.leaves(expected), strict=True):
+        assert (a.cpu().double() - b).norm() <= tol * b.norm()
+
+
+def check_llama(transforms, backend="inductor", **axes):
+    """Compares three float64 steps with the CPU's. Returns which partitions were captured."""
+    case = llama_case.case(2)
+    train = case.jit(*transforms, mesh=ft.Mesh("cuda", **axes), backend=backend)
+    *state, _ = case.check(train, on_gpu(case.args()[:2]))
+    return [(p.captured, p.reason) for p in train.lower(*state, case.batches[0]).partitions()]
+
+
+def test_a_compiled_step_matches_the_cpu():
+    check_llama([])
+
+
+@pytest.mark.parametrize("backend", ["eager", "inductor"])
+def test_a_step_is_one_cuda_graph(backend):
+    assert check_llama([cudagraph(whole=True)], backend) == [(True, "")]
+
+
+def test_replay_follows_rates_and_swapped_in_state():
+    train = ft.jit(lambda w, rate: w - rate, cudagraph(whole=True), donate_argnums=0)
+    w = torch.zeros(4, device="cuda")
+    for rate in (1.0, 2.0, 3.0):
+        w = train(w, rate)
+    other = train(torch.ones(4, device="cuda"), 4.0)
+    assert w.tolist() == [-6.0] * 4 and other.tolist() == [-3.0] * 4
+
+
+def test_a_step_is_captured_on_both_sides_of_a_host_read():
+    def fn(x):
+        return (x.sin() * x.cos().sum().item()).cos()
+
+    jitted = ft.jit(fn, cudagraph())
+    for seed in range(4):
+        x = randn(8, seed=seed).cuda()
+        assert_trees_close(jitted(x), fn(x))
+    assert [p.captured for p in jitted.lower(x).partitions()] == [True, False, True]
+
+
+def test_a_hidden_host_read_falls_back():
+    @torch.library.custom_op("gpu_tests::hidden", mutates_args=())
+    def hidden(x: Tensor) -> Tensor:
+        return x * x.sum().item()
+
+    hidden.register_fake(lambda x: torch.empty_like(x))
+    jitted = ft.jit(lambda x: hidden(x), cudagraph(), backend="eager")
+    inputs = [randn(8, seed=seed).cuda() for seed in range(3)]
+    with pytest.warns(ft.PerformanceWarning, match="partition 0"):
+        results = [jitted(x) for x in inputs]
+    assert_trees_close(results, [hidden(x) for x in inputs])
+
+
+@two_gpus
+@pytest.mark.timeout(900)
+def test_nccl_collectives_are_captured_and_transfers_are_not():
+    def work():
+        from test_gpu import check_llama
+
+        fsdp = shard({"batch": P("dp")}, fsdp="dp")
+        check_llama([fsdp], dp=2)
+        sharded = check_llama([fsdp, overlap(), cudagraph()], dp=2)
+        return sharded, check_llama([pipeline("pp", 4, "dualpipev"), overlap(), cudagraph()], pp=2)
+
+    for sharded, piped in ft.launch(work, 2):
+        assert sharded == [(True, "")]
+        assert (True, "") in piped
+        assert all(captured or "sends" in reason for captured, reason in piped)
+
+
+@pytest.mark.timeout(1800)
+def test_selftest_passes():
+    assert cli.main(["selftest"]) == 0
