@@ -40,7 +40,11 @@ def schema(op: Any) -> Any:
 def is_composite(op: Any) -> bool:
     """Whether the op is defined by other ops, and so normally never reaches a dispatch mode."""
     # `prim.device`, which fake tensors send, is unknown to the dispatcher.
-    return op.namespace != "prim" and bool(op._can_decompose())
+    if op.namespace == "prim" or not op._can_decompose():
+        return False
+    # Some pointwise gradients have a formula beside their kernel, and it is the kernel that runs.
+    has_kernel = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU)
+    return not (has_kernel and torch.Tag.pointwise in op.tags)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

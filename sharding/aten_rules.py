@@ -1,9 +1,11 @@
-"""The rules of ATen's ops. Pointwise ops and reshape need none; indexing has its own file."""
+"""The rules of ATen's ops. Pointwise ops and reshape need none; two files beside have more."""
 
-from collections.abc import Callable, Iterable
+import functools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from fntrainer.sharding.rules import (
@@ -11,10 +13,10 @@ from fntrainer.sharding.rules import (
     RULES,
     SHAPE_ARGUMENTS,
     Factor,
+    Part,
     Rule,
     aligned,
     by_einsum,
-    einsum,
     operands_of,
     pointwise,
     shapes_of,
@@ -63,6 +65,13 @@ def _reduction(kind: str) -> Rule:
     return rule
 
 
+def _any(node: Node) -> Sequence[Factor]:
+    if node.target is aten.any.dims and argument(node, 1, "dim") == []:
+        return pointwise(node)
+    # A sum of booleans is their "or", and pads with 0 where a maximum would with a true value.
+    return _reduction("sum" if node.meta["val"].dtype == torch.bool else "max")(node)
+
+
 def _permute(node: Node) -> list[Factor]:
     return [Factor((old, new)) for new, old in enumerate(argument(node, 1, "dims"))]
 
@@ -71,9 +80,37 @@ def _factory(node: Node) -> list[Factor]:
     return [Factor((dim,)) for dim in range(len(shapes_of(node)[0]))]
 
 
+def _cat(node: Node) -> list[Factor]:
+    dim = argument(node, 1, "dim", 0)
+    return [*all_but(node, [dim]), Factor((dim,) * len(shapes_of(node)), cuts=())]
+
+
+def _local_slice(part: Part, x: Tensor, dim: int, start: int, end: int, _step: int) -> Tensor:
+    return x.narrow(dim, part.scaled(start), part.scaled(end - start))
+
+
+def _slice(node: Node) -> list[Factor]:
+    dim, start = argument(node, 1, "dim"), argument(node, 2, "start")
+    along = Factor((dim, dim), local=_local_slice, cuts=(start,))
+    return all_but(node, [dim]) + [along] * (argument(node, 4, "step") == 1)
+
+
+@functools.cache
+def _local_pad(pair: int) -> Any:
+    def pad(part: Part, x: Tensor, amounts: Sequence[int], *fill: Any) -> Tensor:
+        local = [part.scaled(n) if i // 2 == pair else n for i, n in enumerate(amounts)]
+        return torch.constant_pad_nd(x, local, *fill)
+
+    return pad
+
+
 def _pad(node: Node) -> list[Factor]:
-    amounts = argument(node, 1, "pad")
-    return all_but(node, (-1 - index // 2 for index, amount in enumerate(amounts) if amount))
+    amounts, last = argument(node, 1, "pad"), len(shapes_of(node)[0]) - 1
+    pairs = sorted({index // 2 for index, amount in enumerate(amounts) if amount})
+    return all_but(node, (last - pair for pair in pairs)) + [
+        Factor((last - pair,) * 2, local=_local_pad(pair), cuts=(amounts[2 * pair],))
+        for pair in pairs
+    ]
 
 
 def _repeat(node: Node) -> list[Factor]:
@@ -82,31 +119,53 @@ def _repeat(node: Node) -> list[Factor]:
     return [Factor((dim, dim + extra)) for dim, size in enumerate(old) if size == new[dim + extra]]
 
 
-def _leading(spare: Callable[[int], int]) -> Rule:
-    """An op that treats its first dimensions as a batch, in every tensor."""
-
-    def rule(node: Node) -> list[Factor]:
-        shapes = shapes_of(node)
-        return [aligned(shapes, [dim] * len(shapes)) for dim in range(spare(len(shapes[0])))]
-
-    return rule
+def _off_diagonal(node: Node, position: int) -> list[int]:
+    """The dimensions that an op on a diagonal leaves alone."""
+    ndim = len(shapes_of(node)[0])
+    pair = argument(node, position, "dim1", 0), argument(node, position + 1, "dim2", 1)
+    return [dim for dim in range(ndim) if dim not in (pair[0] % ndim, pair[1] % ndim)]
 
 
-def _convolution(node: Node) -> list[Factor]:
-    space = "_" * (len(shapes_of(node)[0]) - 2)
-    plain = not argument(node, 6, "transposed") and argument(node, 8, "groups") == 1
-    out = "o" if plain else "_"
-    bias = f",{out}" * (len(operands_of(node)) - 2)
-    return einsum(node, f"b_{space},{out}_{space}{bias}->b{out}{space}")
+def _diagonal(node: Node) -> list[Factor]:
+    return [Factor((dim, kept)) for kept, dim in enumerate(_off_diagonal(node, 2))]
 
 
-def _convolution_backward(node: Node) -> list[Factor]:
+def _diagonal_scatter(node: Node) -> list[Factor]:
+    return [Factor((dim, kept, dim)) for kept, dim in enumerate(_off_diagonal(node, 3))]
+
+
+def _unfold(node: Node) -> list[Factor]:
+    ndim, window = len(shapes_of(node)[0]), argument(node, 1, "dimension")
+    return [Factor((dim, dim)) for dim in range(ndim) if dim != window % ndim]
+
+
+def _bitcast(node: Node) -> list[Factor]:
+    old, new = shapes_of(node)
+    return all_but(node, [] if old == new else [-1])
+
+
+def _searchsorted(node: Node) -> str:
+    sorted_term, values = ("_", "...") if len(shapes_of(node)[0]) == 1 else ("..._", "...q")
+    sorter = f",{sorted_term}" * (len(operands_of(node)) - 2)
+    return f"{sorted_term},{values}{sorter}->{values}"
+
+
+def _trilinear(node: Node) -> list[Factor]:
+    """A product of three operands, each given new dimensions, and then a sum over some."""
     shapes = shapes_of(node)
-    return [aligned(shapes, [0, 0, None, 0 if shapes[3] else None, None, None])]
+    ndim = len(shapes[0]) + len(argument(node, 3, "expand1"))
+    lacking = [{dim % ndim for dim in argument(node, position, "")} for position in (3, 4, 5, 6)]
+    return [
+        aligned(shapes, [None if d in out else d - sum(x < d for x in out) for out in lacking])
+        for d in range(ndim)
+    ]
 
 
 RULES[aten.mm.default] = by_einsum("ik,kj->ij")
 RULES[aten.bmm.default] = by_einsum("bik,bkj->bij")
+RULES[aten.addmv.default] = by_einsum("i,i_,_->i")
+RULES[aten.bucketize.Tensor] = by_einsum("...,_->...")
+RULES[aten.searchsorted.Tensor] = by_einsum(_searchsorted)
 RULES[aten.view_as_real.default] = by_einsum("...->..._")
 RULES[aten.view_as_complex.default] = by_einsum("..._->...")
 RULES.update(
@@ -115,7 +174,15 @@ RULES.update(
         aten.expand.default: pointwise,
         aten.floor_divide.default: pointwise,
         aten.floor_divide.Scalar: pointwise,
-        aten._conj.default: pointwise,
+        aten.complex.default: pointwise,
+        aten.polar.default: pointwise,
+        aten.softshrink_backward.default: pointwise,
+        aten.hardshrink_backward.default: pointwise,
+        aten.view.dtype: _bitcast,
+        aten.diagonal.default: _diagonal,
+        aten.diagonal_scatter.default: _diagonal_scatter,
+        aten.unfold.default: _unfold,
+        aten._trilinear.default: _trilinear,
         aten.full.default: _factory,
         aten.permute.default: _permute,
         aten.repeat.default: _repeat,
@@ -123,11 +190,11 @@ RULES.update(
         aten.sum.dim_IntList: _reduction("sum"),
         aten.amax.default: _reduction("max"),
         aten.amin.default: _reduction("min"),
-        aten.any.default: _reduction("max"),
-        aten.any.dim: _reduction("max"),
-        aten.any.dims: _reduction("max"),
-        aten.slice.Tensor: _along(1, 0),
-        aten.cat.default: _along(1, 0),
+        aten.any.default: _any,
+        aten.any.dim: _any,
+        aten.any.dims: _any,
+        aten.slice.Tensor: _slice,
+        aten.cat.default: _cat,
         aten.slice_scatter.default: _along(2, 0),
         aten.flip.default: _along(1),
         aten.cumsum.default: _along(1),
@@ -142,29 +209,18 @@ RULES.update(
         aten.sort.default: _along(1, -1),
         aten.sort.stable: _along(1, -1),
         aten.topk.default: _along(2, -1),
-        aten.convolution.default: _convolution,
-        aten.convolution_backward.default: _convolution_backward,
-        aten.grid_sampler_2d.default: _leading(lambda _: 1),
-        aten.im2col.default: _leading(lambda ndim: ndim - 3),
-        aten.col2im.default: _leading(lambda ndim: ndim - 2),
+        aten.cummin.default: _along(1),
+        aten.median.dim: _along(1),
+        aten.nanmedian.dim: _along(1),
+        aten.mode.default: _along(1, -1),
+        aten.kthvalue.default: _along(2, -1),
+        aten.linalg_vector_norm.default: _along(2),
+        aten._fft_r2c.default: _along(1),
+        aten._fft_c2c.default: _along(1),
+        aten._fft_c2r.default: _along(1),
     }
 )
 SHAPE_ARGUMENTS.update({aten.expand.default: 1, aten.full.default: 0})
-
-for _space in (2, 3):
-    for _name in (
-        "max_pool{}d_with_indices",
-        "avg_pool{}d",
-        "_adaptive_avg_pool{}d",
-        "adaptive_max_pool{}d",
-    ):
-        for _suffix in ("", "_backward"):
-            _op = getattr(aten, _name.format(_space) + _suffix).default
-            RULES[_op] = _leading(lambda ndim, space=_space: ndim - space)  # type: ignore[misc]
-for _name in ("nearest1d", "nearest2d", "nearest3d", "linear1d", "bilinear2d", "bicubic2d"):
-    RULES[getattr(aten, f"upsample_{_name}").default] = _leading(lambda _: 2)
-    _op = getattr(aten, f"upsample_{_name}_backward").default
-    RULES[_op], SHAPE_ARGUMENTS[_op] = _leading(lambda _: 2), 2
 
 LINEAR.update(dict.fromkeys((aten.add.Tensor, aten.sub.Tensor, aten.cat.default), "all"))
 LINEAR.update(dict.fromkeys((aten.mul.Tensor, aten.mul.Scalar), "any"))

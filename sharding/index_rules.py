@@ -87,7 +87,8 @@ def _index_add(node: Node) -> list[Factor]:
         return []
     dim = argument(node, 1, "dim") % len(shapes[0])
     others = [aligned(shapes, [d, None, d, d]) for d in range(len(shapes[0])) if d != dim]
-    return [*others, aligned(shapes, [None, 0, dim, None], local=_local_index_add)]
+    added = aligned(shapes, [None, 0, dim, None], local=_local_index_add)
+    return others + [added] * (node.target is aten.index_add.default)
 
 
 def _scatter(node: Node) -> list[Factor]:
@@ -111,7 +112,7 @@ def _counts_along(index: Node, length: int) -> int | None:
 
 
 def _is_trivial(node: Node) -> bool:
-    return node.target is aten.add.Tensor and node.args[1] == 0
+    return node.target is aten.add.Tensor and bool(node.args[1] == 0)
 
 
 def _with_local_range(
@@ -162,11 +163,8 @@ def _advanced_indexing(node: Node) -> list[Factor]:
         elif argument(node, 3, "accumulate", False):
             added = factor(None, picked, back, local=_local_accumulate)
             # Padding is cancelled by zeroing its values, so they must have this dimension.
-            factors += (
-                [added]
-                if added.dims[-2] is not None and any(d is not None for d in added.dims[1:-2])
-                else []
-            )
+            if added.dims[-2] is not None and any(d is not None for d in added.dims[1:-2]):
+                factors.append(added)
     return factors
 
 
@@ -177,6 +175,9 @@ RULES.update(
         aten.gather.default: _gather,
         aten.index_select.default: _index_select,
         aten.index_add.default: _index_add,
+        aten.index_reduce.default: _index_add,
+        aten.scatter_reduce.two: _scatter,
+        aten.scatter.value_reduce: _scatter,
         aten.scatter.src: _scatter,
         aten.scatter.value: _scatter,
         aten.scatter_add.default: _scatter,

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from fntrainer.sharding import aten_rules, index_rules  # noqa: F401  (They fill the rule table.)
+from fntrainer.sharding import batch_rules, index_rules  # noqa: F401  (They fill the rule table.)
 from fntrainer.sharding.layout import REPLICATED, Layout, Partial, Split
 from fntrainer.sharding.rules import Strategy, operands_of, results_of, strategy_for
 
@@ -68,6 +68,8 @@ class _Solver:
         self.gathered: set[Node] = set()
         # Partial values that will be reduced straight into a split, which other users then share.
         self.scattered: dict[Node, Layout] = {}
+        # Indices into a split table, and that split.
+        self.looked_up: dict[Node, Split] = {}
         for node, layout in constraints.fixed.items():
             self.plan.strategies[node] = Strategy((layout,) * len(self.operands[node]), (layout,))
 
@@ -86,15 +88,25 @@ class _Solver:
             if not splits:
                 continue
             options = [s for i, split in splits if (s := strategy_for(node, i, split, self.ranks))]
+            options += self._into_split_table(node)
             if not options:
                 self.plan.stuck[node] = self.operands[node][splits[0][0]], splits[0][1]
             best = options[0] if options else whole(node)
             if len(set(options)) > 1:
                 best = min(options, key=lambda option: self._cost(node, option))
             self.plan.strategies[node] = best
+            if best.factor and best.factor.indexed and isinstance(best.operands[0], Split):
+                self.looked_up[self.operands[node][1]] = best.operands[0]
             for index, _ in splits:
                 if best.operands[index] == REPLICATED:
                     self.gathered.add(_base(self.operands[node][index]))
+
+    def _into_split_table(self, node: Node) -> list[Strategy]:
+        """A lookup's gradient may split as its table does, and so never be whole."""
+        operands = self.operands[node]
+        splits = (self.looked_up[x] for x in operands if x in self.looked_up)
+        found = (strategy_for(node, len(operands), split, self.ranks) for split in splits)
+        return [s for s in found if s and s.factor and s.factor.indexed]
 
     def _offered(self, value: Node) -> Layout:
         return self.scattered.get(value) or self.plan.layout(value)

@@ -38,9 +38,12 @@ def reshard(x: Tensor, source: Layout, target: Layout, axis: Axis) -> Tensor:
     if source == target:
         return x
     if isinstance(source, Partial):
+        # Booleans travel as bytes, whose sum would be no boolean.
+        is_or = x.dtype == torch.bool and source.reduction == "sum"
+        reduction = "max" if is_or else source.reduction
         if isinstance(target, Split):
-            return axis.reduce_scatter(_chunks(x, target, axis), source.reduction)
-        return reshard(axis.all_reduce(x, source.reduction), REPLICATED, target, axis)
+            return axis.reduce_scatter(_chunks(x, target, axis), reduction)
+        return reshard(axis.all_reduce(x, reduction), REPLICATED, target, axis)
     if isinstance(source, Split):
         if isinstance(target, Split) and target.dim != source.dim:
             return _joined(axis.all_to_all(_chunks(x, target, axis)), source, axis)
@@ -73,7 +76,8 @@ def _positions(split: Split, axis: Axis, device: torch.device) -> Tensor:
 
 
 def _factored(x: Tensor, split: Split, size: int) -> Tensor:
-    return x.unflatten(split.dim, (split.outer, size, x.shape[split.dim] // (split.outer * size)))
+    rest = x.shape[split.dim] // (split.outer * size)
+    return torch.unflatten(x, split.dim, (split.outer, size, rest))
 
 
 def _merged(x: Tensor, split: Split) -> Tensor:
@@ -84,9 +88,11 @@ def _chunks(x: Tensor, split: Split, axis: Axis) -> Tensor:
     """Every rank's part of a whole tensor, stacked."""
     chunk, middle = _chunk(split, axis), split.dim + 1
     x = _factored(x, split, split.size)
-    if missing := chunk * axis.size - split.size:
-        x = torch.constant_pad_nd(x, [0, 0] * (x.ndim - 1 - middle) + [0, missing])
-    return x.unflatten(middle, (axis.size, chunk)).movedim(middle, 0).flatten(middle, middle + 2)
+    if chunk * axis.size != split.size:
+        positions = torch.arange(chunk * axis.size, device=x.device)
+        x = x.index_select(middle, positions.clamp(max=split.size - 1))
+    x = torch.unflatten(x, middle, (axis.size, chunk))
+    return x.movedim(middle, 0).flatten(middle, middle + 2)
 
 
 def _joined(parts: Tensor, split: Split, axis: Axis) -> Tensor:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -34,6 +34,10 @@ class Part:
     def local_length(self) -> int:
         return self.length // self.size * -(-self.size // self.axis.size)
 
+    def scaled(self, offset: int) -> int:
+        """A distance along the factor, of whole outer blocks, as it is on one rank."""
+        return offset * self.local_length // self.length
+
 
 @dataclass(frozen=True)
 class Factor:
@@ -48,6 +52,11 @@ class Factor:
     local: Callable[..., Any] | None = None
     # Whether indices point into this factor, so that each rank must hold one unbroken range.
     indexed: bool = False
+    # For an op that joins or cuts tensors along this factor, the offsets at which it does. A split
+    # survives if it repeats in blocks, as [outer, size, the rest] does, and no block is cut.
+    cuts: tuple[int, ...] | None = None
+    # Whether operands that hold the reduction's identity add nothing to it, so padding is safe.
+    pads: bool = True
 
 
 Rule = Callable[[Node], Sequence[Factor]]
@@ -82,9 +91,11 @@ def register_rule(op: Any, rule: str | Callable[[Node], str]) -> None:
         raise Error(
             f"register_rule takes an operator, such as torch.ops.aten.mm.default, not {op!r}."
         )
-    if isinstance(rule, str):
-        _parse(rule)
-    _USER_RULES[op] = by_einsum(rule)
+    if not callable(rule):
+        _parse(str(rule))
+    factors = by_einsum(rule)
+    # Nothing says that the op is linear: a sum of exponentials would count each padded zero.
+    _USER_RULES[op] = lambda node: [replace(factor, pads=False) for factor in factors(node)]
 
 
 def by_einsum(formula: str | Callable[[Node], str]) -> Rule:
@@ -183,6 +194,8 @@ def strategy_for(node: Node, tensor: int, split: Split, ranks: int) -> Strategy 
     factor = next((f for f in rule(node) if f.dims[tensor] == split.dim), None) if rule else None
     if factor is None:
         return None
+    if factor.cuts is not None:
+        return _blockwise(factor, shapes, shapes[tensor][split.dim] // split.outer, split)
     lengths = {
         shape[dim] for shape, dim in zip(shapes, factor.dims, strict=True) if dim is not None
     }
@@ -199,6 +212,18 @@ def strategy_for(node: Node, tensor: int, split: Split, ranks: int) -> Strategy 
             layouts.append(Split(dim, split.outer, split.size))
         elif index < count or results_of(node)[index - count] is None:
             layouts.append(REPLICATED)
-        else:
+        elif split.size == ranks or factor.pads:
             layouts.append(Partial(factor.reduction))
+        else:
+            return None
     return Strategy(tuple(layouts[:count]), tuple(layouts[count:]), factor)
+
+
+def _blockwise(
+    factor: Factor, shapes: Sequence[Sequence[int]], block: int, split: Split
+) -> Strategy | None:
+    lengths = [shape[split.dim] for shape in shapes]
+    if not all(lengths) or any(offset % block for offset in (*lengths, *(factor.cuts or ()))):
+        return None
+    *operands, result = (Split(split.dim, length // block, split.size) for length in lengths)
+    return Strategy(tuple(operands), (result,), factor)

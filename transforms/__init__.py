@@ -1,9 +1,11 @@
 """Graph transforms for `fntrainer.jit`. Pass any subset, in any order."""
 
 from fntrainer.transforms import schedules
+from fntrainer.transforms._cudagraph import cudagraph
 from fntrainer.transforms._microbatch import microbatch
+from fntrainer.transforms._overlap import overlap
 from fntrainer.transforms._pipeline import pipeline
 from fntrainer.transforms._place import place
 from fntrainer.transforms._shard import shard
 
-__all__ = ["microbatch", "pipeline", "place", "schedules", "shard"]
+__all__ = ["cudagraph", "microbatch", "overlap", "pipeline", "place", "schedules", "shard"]

@@ -23,7 +23,7 @@ _compiled: dict[Any, Kernel] = {}
 def compile_region(region: Region, reuses: Reuses, backend: str) -> Kernel:
     if backend == "eager" or region.is_dynamic or not _can_generate_code(region):
         forward = runnable(region.graph, reuses).forward
-        return lambda inputs: forward(*inputs)  # type: ignore[no-any-return]
+        return lambda inputs: forward(*inputs)
     key = (region.key, reuses, inductor.settings())
     if key not in _compiled:
         _compiled[key] = inductor.compile_graph(region.graph, reuses)

@@ -1,5 +1,7 @@
 """Runs a region op by op. Here the stride-free graph gets its memory layout back."""
 
+from typing import Any
+
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
@@ -43,7 +45,7 @@ def runnable(region: Graph, reuses: Reuses) -> GraphModule:
     outputs, seen = [], set()
     for node in outputs_of(region):
         if isinstance(value_of(node), torch.Tensor) and (node in seen or _may_alias(node)):
-            layout = {"memory_format": torch.contiguous_format}
+            layout: dict[str, Any] = {"memory_format": torch.contiguous_format}
             outputs.append(graph.call_function(aten.clone.default, (env[node],), layout))
         else:
             outputs.append(dense(node))

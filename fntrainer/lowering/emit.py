@@ -161,7 +161,8 @@ class _Emitter:
             self._run(run)
         programs = []
         for stage, outputs in enumerate(self.timetable.outputs):
-            found = tuple(node and self._read(Run(Section(stage, [])), node) for node in outputs)
+            end = Run(Section(stage, []))
+            found = tuple(None if node is None else self._read(end, node) for node in outputs)
             self._wait(stage, list(self.in_flight[stage]))
             programs.append(RankProgram(self.sources[stage], tuple(self.steps[stage]), found))
         return tuple(programs)

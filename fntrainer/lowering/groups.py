@@ -147,7 +147,7 @@ def _waves(ops: list[Node]) -> list[tuple[Kind, list[Node]]]:
 
 
 def _by_layer(ops: list[Node]) -> list[list[Node]]:
-    """Splits independent per-leaf work by the layer that made each gradient, so it compiles once."""
+    """Splits per-leaf work by the layer that made each gradient, so that it compiles once."""
     parent = {op: op for op in ops}
 
     def root(op: Node) -> Node:

@@ -54,7 +54,7 @@ def cut(group: Group, needed_outside: Container[Node]) -> Cut:
     for op in (*group.repeated, *group.ops):
         args, kwargs = map_arg((op.args, op.kwargs), lookup)
         if op.target is ACCUMULATE:
-            add(op, _COMBINE[args[1]], (carries[op], args[0]), {})
+            add(op, _COMBINE[str(args[1])], (carries[op], args[0]), {})
         elif op in carries:
             add(op, aten.index_put.default, (carries[op], [args[1]], args[0]), {})
         else:

@@ -37,7 +37,9 @@ def pin_tags(graph: Graph, tags: Mapping[str, P], pins: list[Pin]) -> Graph:
     return rebuild(graph, visit)
 
 
-def pin_gathers(graph: Graph, gathered: Mapping[int, tuple[str, ...]], pins: list[Pin], once: bool) -> Graph:
+def pin_gathers(
+    graph: Graph, gathered: Mapping[int, tuple[str, ...]], pins: list[Pin], once: bool
+) -> Graph:
     """Gathers leaves for their uses outside the update: `once`, or again for each segment."""
     inputs = inputs_of(graph)
     stored = {inputs[index]: Gather(axes) for index, axes in gathered.items() if axes}

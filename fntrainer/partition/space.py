@@ -69,14 +69,15 @@ class SpaceSplitter(Splitter):
                 self.axis.name, str(node.target), self._why_stuck(node), origin_of(node).source
             )
             for node in self.graph.nodes
-            if node in self.plan.stuck
+            if node in self.plan.stuck and not kinds.is_check(node)
         ]
 
     def _why_stuck(self, node: Node) -> str:
         operand, split = self.plan.stuck[node]
         where = f"dimension {split.dim} of {describe(value_of(operand))}"
         if node.target is aten.reshape.default:
-            return f"{where} becomes {list(value_of(node).shape)}, which {self.axis.size} does not divide there"
+            shape = list(value_of(node).shape)
+            return f"{where} becomes {shape}, which {self.axis.size} does not divide there"
         if rule_for(node) is None:
             cause = "reads values on the host" if is_dynamic(node) else "has no sharding rule"
             return f"it {cause}, so {where} is gathered"
@@ -127,12 +128,16 @@ def _keeps_sums(node: Node, partial: list[Node]) -> bool:
         and node.target is not aten.cat.default
     ):
         return False
+    # A count is reduced before it becomes a float, so that it stays exact.
+    exact = {value_of(x).dtype for x in partial if not value_of(x).is_floating_point()}
+    if exact - {result.dtype} or torch.bool in exact:
+        return False
     if node.target in (aten.add.Tensor, aten.sub.Tensor):
         return all(isinstance(x, Node) or x == 0 for x in node.args)
     if node.target is aten.constant_pad_nd.default:
         return not kinds.named_arguments(node.target, node.args, node.kwargs)["value"]
     if node.target is aten._to_copy.default:
-        return result.is_floating_point() and result.element_size() >= first.element_size()
+        return bool(result.is_floating_point() and result.element_size() >= first.element_size())
     if node.target in (ALL_REDUCE, REDUCE_SCATTER, ACCUMULATE):
         return node.args[-1] == "sum"
     return True

@@ -95,8 +95,8 @@ class Spmd:
             outer = 1 if shape[0] % ranks else ranks
             if split := split_of(shape, 0, request.count, outer):
                 fixed[inputs[index]] = split
-                if outer != ranks:  # Rows must change rank after all, and are then split again.
-                    resplit[inputs[index]] = pins.number(self._pins, P(*self.input_dims[index]))
+                if outer != ranks and self.input_dims[index][0]:
+                    resplit[inputs[index]] = self._split_rows_later(index, ranks)
         state = signature.donated.union(signature.predecessors.values())
         parameters = {
             node
@@ -110,7 +110,21 @@ class Spmd:
         axis = TimeAxis(MICROBATCH, request.count)
         splitter = TimeSplitter(graph, axis, plan, parameters, resplit, request.name)
         splitter.split_nodes()
+        if fixed:
+            self.fallbacks += splitter.fallbacks(fixed)
+        else:
+            reason = "no rank has more than one example, so there is nothing to take in turn"
+            self.fallbacks.append(Fallback("microbatch", signature.paths[batch[0]], reason))
         return splitter.finish([REPLICATED] * count)
+
+    def _split_rows_later(self, index: int, ranks: int) -> int:
+        """Keeps an uneven batch's rows whole, and returns the pin that splits each microbatch."""
+        dims, rows = self.input_dims[index], len(self._signature.values[index])
+        pin = pins.number(self._pins, P(*dims))
+        reason = f"{ranks} does not divide its {rows} rows, so only its microbatches are split"
+        self.fallbacks.append(Fallback(",".join(dims[0]), self._signature.paths[index], reason))
+        dims[0].clear()
+        return pin
 
     def _split_in_space(self, graph: Graph, axis: str) -> Graph:
         inputs, outputs, storage = inputs_of(graph), outputs_of(graph), self._storage
@@ -122,7 +136,7 @@ class Spmd:
                 fixed[inputs[index]] = layout
         gathers = set()
         for node in graph.find_nodes(op="call_function", target=PIN):
-            pin = self._pins[node.args[1]]  # type: ignore[index]
+            pin = self._pins[node.args[1]]
             if isinstance(pin, pins.Gather) and axis in pin.axes:
                 gathers.add(node)
                 fixed[node] = REPLICATED

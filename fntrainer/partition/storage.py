@@ -27,11 +27,13 @@ class Storage:
         self.gathered: dict[int, tuple[str, ...]] = {}
         for index, (path, value) in enumerate(zip(signature.paths, signature.values, strict=True)):
             given = signature.placements.get(index)
-            spec = sharding.specs.get(index) or (given and self._spec_of(given, path))
+            spec = sharding.specs.get(index) or (self._spec_of(given, path) if given else None)
             fsdp = [axis for axis in sharding.fsdp.get(index, ()) if mesh.shape[axis] > 1]
             if spec is None and not fsdp:
                 continue
-            dims = self._fitted(spec or P(), value.shape, path)
+            if spec is None:
+                spec = _mirrored_spec(index, signature, sharding)
+            dims = self._fitted(spec, value.shape, path)
             if fsdp:
                 specified = sum(sharding.specs.get(index, P()).dims, ())
                 self.gathered[index] = tuple(axis for axis in fsdp if axis not in specified)
@@ -47,7 +49,13 @@ class Storage:
         }
 
     def fix_output(self, index: int, placement: Placement, shape: Sequence[int], path: str) -> None:
-        self.outputs[index] = self._fitted(self._spec_of(placement, path), shape, path)
+        spec = self._spec_of(placement, path)
+        if any(spec.dims[len(shape) :]):
+            raise Error(
+                f"out_like gives {path} the spec {spec}, but its shape is {list(shape)}.",
+                "Take out_like from lowered.inputs of the step that this result is for.",
+            )
+        self.outputs[index] = self._fitted(spec, shape, path)
 
     def axis_order(self, axes: Iterable[str]) -> list[str]:
         """Outer axes first, where the specs agree on which those are."""
@@ -103,3 +111,13 @@ class Storage:
 
     def _ranks(self, axes: Iterable[str]) -> int:
         return math.prod(self._mesh.shape[axis] for axis in axes)
+
+
+def _mirrored_spec(index: int, signature: Signature, sharding: Sharding) -> P:
+    """The spec of `params.w` for `opt_state.mu.w`, so that FSDP splits what that spec leaves."""
+    path, shape = signature.paths[index], signature.values[index].shape
+    for other, spec in sharding.specs.items():
+        _, dot, rest = signature.paths[other].partition(".")
+        if signature.values[other].shape == shape and path.endswith(dot + rest):
+            return spec
+    return P()

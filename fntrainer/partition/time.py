@@ -14,6 +14,7 @@ from fntrainer.graph.info import origin_of
 from fntrainer.graph.mesh_ops import PIN
 from fntrainer.graph.values import is_dynamic
 from fntrainer.partition.splitter import Splitter
+from fntrainer.program.program import Fallback
 from fntrainer.sharding.errors import Error
 from fntrainer.sharding.layout import REPLICATED, Layout, Partial, Split
 from fntrainer.sharding.propagate import Plan, whole
@@ -89,12 +90,34 @@ class TimeSplitter(Splitter):
             return self.builder.inline(reshard, self._whole[value], REPLICATED, layout, self.axis)  # type: ignore[no-any-return]
         return super().convert(value, layout)
 
+    def fallbacks(self, batch: Collection[Node]) -> list[Fallback]:
+        """The model's first matmul that takes the whole batch at once, if there is one."""
+        reached = set(batch)
+        for node in self.graph.nodes:
+            if reached.isdisjoint(node.all_input_nodes):
+                continue
+            reached.add(node)
+            if node.target not in kinds.HEAVY or origin_of(node).phase == "update":
+                continue
+            if node in self._late or self.strategy(node) == whole(node):
+                reason = "the batch does not reach it in parts, so it runs whole"
+                return [Fallback("microbatch", str(node.target), reason, origin_of(node).source)]
+        return []
+
     def _cause(self, value: Node) -> Node | None:
         return value if isinstance(self.layouts[value], Partial) else self._late.get(value)
 
     def _must_be_split(self, node: Node) -> bool:
         """A metric may wait for the epilogue; the model may not, or it would run whole there."""
         return node.target in kinds.HEAVY or origin_of(node).position in self._differentiated
+
+    def _would_need_padding(self, node: Node) -> bool:
+        rule = rule_for(node)
+        if rule is None or node not in self.plan.stuck:
+            return False
+        operand, split = self.plan.stuck[node]
+        index = operands_of(node).index(operand)
+        return any(not f.pads and f.dims[index] == split.dim for f in rule(node))
 
     def _refusal(self, node: Node, cause: Node) -> Error:
         if cause is not node:
@@ -107,6 +130,8 @@ class TimeSplitter(Splitter):
             why = "The host reads a value or a shape of the whole batch here"
         elif rule_for(node) is None and node.target is not kinds.aten.reshape.default:
             why = f"{node.target} has no sharding rule (see ft.register_rule)"
+        elif self._would_need_padding(node):
+            why = f"{node.target} sums over the batch, which {self.axis.size} does not divide"
         else:
             why = "Every example is combined with the whole batch here"
         return Error(

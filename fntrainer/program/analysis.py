@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import Node, map_arg
 from torch.utils.flop_counter import flop_registry
@@ -61,13 +62,15 @@ def collectives(program: RankProgram) -> list[Collective]:
 def node_flops(node: Node) -> int:
     if node.target not in kinds.HEAVY or is_dynamic(node):
         return 0
-    args, kwargs = map_arg((node.args, node.kwargs), value_of)
+    target: Any = node.target
+    arguments: Any = map_arg((node.args, node.kwargs), value_of)
+    args, kwargs = arguments
     if node.target in (attention.FORWARD, attention.BACKWARD):
         backward = node.target is attention.BACKWARD
         q, k, v = args[backward : 3 + backward]
         pairs = math.prod(q.shape[:3]) * k.shape[1]
         return int(2 * pairs * (q.shape[3] + v.shape[3]) * (1 + backward))
-    formula = flop_registry[node.target.overloadpacket]  # type: ignore[union-attr]
+    formula = flop_registry[target.overloadpacket]
     return int(formula(*args, **kwargs, out_val=value_of(node)))
 
 

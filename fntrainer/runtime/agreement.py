@@ -47,7 +47,7 @@ def check_inputs(named: Sequence[tuple[str, Tensor]], world: World) -> None:
                     "These ranks hold the same part of it, so they must pass equal values."
                     if placement
                     else "A plain tensor means the whole value, equal on every rank.",
-                    "If each rank has its own rows, wrap them with ft.from_local(batch, mesh, spec),"
+                    "If each rank has its own rows, wrap them with ft.from_local(batch, mesh, spec)"
                     " and choose them by mesh.index(axis). If it is random, use one seed on all.",
                 )
 

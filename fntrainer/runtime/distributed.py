@@ -15,6 +15,7 @@ from fntrainer.runtime.world import World
 from fntrainer.sharding.mesh import Mesh, coordinates, peers
 from fntrainer.sharding.reductions import COMBINE
 
+_REDUCING = ("all_reduce", "reduce_scatter")
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 
 
@@ -36,7 +37,8 @@ class DistributedRank:
     def start(self, step: Start, inputs: list[Tensor], outputs: list[Tensor]) -> Pending:
         group = self._groups[channel_of(step, self._where[step.axes[0]])]
         members = self._peers(step.axes)
-        inputs, outputs = list(map(_flat, inputs)), list(map(_flat, outputs))
+        flat = functools.partial(_flat, as_bytes=step.kind not in _REDUCING)
+        inputs, outputs = list(map(flat, inputs)), list(map(flat, outputs))
         try:
             if step.peer is None:
                 return self._collective(step, group, members, inputs, outputs)
@@ -90,7 +92,7 @@ class DistributedRank:
     ) -> tuple[list[Any], list[Callable[[], Any]]]:
         """Each pair swaps parts directly, which costs a fraction of gloo's own collectives."""
         own = members.index(self._world.rank)
-        reduces = step.kind in ("all_reduce", "reduce_scatter")
+        reduces = step.kind in _REDUCING
         others = [index for index in range(len(members)) if index != own]
         rows = list(received) if not reduces else [received[0]] * len(members)
         for index in others[1:] if reduces else ():
@@ -124,7 +126,14 @@ def _native(
         after.append(lambda: torch.stack(rows, out=final))
     options = {"group": group, "async_op": True}
     reduction = _REDUCTIONS[step.reduction]
-    if step.kind == "all_reduce":
+    if step.kind in _REDUCING and step.reduction != "sum" and sent.is_floating_point():
+        # The backends' own maximum drops a NaN, where one device keeps it.
+        parts = sent.new_empty(len(members), sent.shape[1])
+        move = dist.all_gather_into_tensor if len(sent) == 1 else dist.all_to_all_single
+        extreme = torch.amax if step.reduction == "max" else torch.amin
+        work = move(parts, sent, **options)
+        after.append(lambda: extreme(parts, 0, keepdim=True, out=received))
+    elif step.kind == "all_reduce":
         work = dist.all_reduce(received.copy_(sent), reduction, **options)
     elif step.kind == "all_gather":
         work = dist.all_gather_into_tensor(received, sent, **options)
@@ -135,9 +144,10 @@ def _native(
     return [work], after
 
 
-def _flat(tensor: Tensor) -> Tensor:
+def _flat(tensor: Tensor, as_bytes: bool) -> Tensor:
+    """Bytes serve whatever is only moved, so that no backend need know its dtype."""
     flat = tensor.view(-1)
-    return flat.view(torch.uint8) if flat.dtype == torch.bool else flat
+    return flat.view(torch.uint8) if as_bytes or flat.dtype == torch.bool else flat
 
 
 def _side_by_side(tensors: list[Tensor], rows: int) -> Tensor:

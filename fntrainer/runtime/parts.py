@@ -13,6 +13,15 @@ def part_of(whole: Tensor, placement: Placement, rank: int) -> Tensor | None:
     return whole[placement.slices(whole.shape, rank)] if any(placement.spec.dims) else whole
 
 
+def padded_part_of(whole: Tensor, placement: Placement, rank: int) -> Tensor:
+    """What `rank` computes on. If it has no rows it borrows one, as zeros may be no valid input."""
+    if not any(placement.spec.dims):
+        return whole.contiguous()
+    pieces = placement.slices(whole.shape, rank)
+    part = whole[tuple(slice(max(min(x.start, x.stop - 1), 0), x.stop) for x in pieces)]
+    return padded(part, placement.padded_shape(whole.shape))
+
+
 def padded(part: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A short part grown to the common shape, with copies of its last row, which are valid."""
     if part.shape == shape:

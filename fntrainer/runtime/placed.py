@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fntrainer import _torch
+from fntrainer import _torch, tree
 from fntrainer.runtime.dtensors import placement_of_dtensor
 from fntrainer.sharding.errors import Error
 from fntrainer.sharding.placement import Placement
@@ -56,13 +56,16 @@ class Simulated(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self.whole().numpy(force=force)
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        raise _read_only()  # It would write to a view of a temporary whole.
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if _torch.schema(func).is_mutable and isinstance(args[0], Simulated):
-            raise Error(
-                "A sharded result of a simulated mesh cannot be changed in place.",
-                "Compute a new tensor from it, and pass that.",
-            )
+        declared = _torch.schema(func).arguments
+        given = dict(zip((x.name for x in declared), args, strict=False)) | (kwargs or {})
+        written = [given.get(x.name) for x in declared if x.alias_info and x.alias_info.is_write]
+        if any(isinstance(x, Simulated) for x in tree.leaves(written)):
+            raise _read_only()
         args, kwargs = torch.fx.node.map_aggregate(
             (args, kwargs or {}), lambda x: x.whole() if isinstance(x, Simulated) else x
         )
@@ -70,6 +73,13 @@ class Simulated(Tensor):
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Simulated({self.whole()!r}, {self.placement})"
+
+
+def _read_only() -> Error:
+    return Error(
+        "A sharded result of a simulated mesh cannot be changed in place.",
+        "Compute a new tensor from it, and pass that.",
+    )
 
 
 def placement_of(tensor: Any) -> Placement | None:

@@ -1,19 +1,22 @@
 """Runs a partitioned program on whole or placed tensors: alone, simulated, or as one real rank."""
 
+import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from fntrainer.capture.captures import Captures
 from fntrainer.graph.builder import constant_of, outputs_of
 from fntrainer.graph.values import value_of
 from fntrainer.program.program import Partitioned, Program
 from fntrainer.runtime import agreement, dtensors, parts
 from fntrainer.runtime.channels import channels
 from fntrainer.runtime.distributed import DistributedRank
-from fntrainer.runtime.executor import Compiler, Executor
+from fntrainer.runtime.drift import drifting
+from fntrainer.runtime.executor import Compiler
 from fntrainer.runtime.placed import Simulated, placement_of
 from fntrainer.runtime.simulator import SimulatedRank, same_bits, simulate
 from fntrainer.runtime.transfer import local_part, whole
@@ -22,7 +25,11 @@ from fntrainer.sharding.errors import Error
 from fntrainer.sharding.mesh import Mesh, coordinates, current_rank, is_simulated
 from fntrainer.sharding.placement import Placement
 
-Runner = Callable[[list[Any]], list[Any]]
+
+class Runner(Protocol):
+    captures: Captures
+
+    def __call__(self, leaves: list[Any]) -> list[Any]: ...
 
 
 def select_device(mesh: Mesh | None) -> None:
@@ -49,6 +56,7 @@ class _Base:
         assert program._partitioned is not None
         self.partitioned: Partitioned = program._partitioned
         self.signature, self.mesh = program._signature, program._mesh or Mesh("cpu")
+        self.captures = Captures(self.partitioned, self.signature)
         self.results = [value_of(node) for node in outputs_of(program._graph)]
         placed = zip(self.partitioned.inputs, self.signature.values, strict=True)
         self.shapes = [placement.padded_shape(value.shape) for placement, value in placed]
@@ -60,20 +68,18 @@ class _Base:
     def part(self, index: int, value: Tensor, rank: int, shared: bool) -> Tensor | None:
         """A rank's part of a whole input. `shared` says that other ranks here read it too."""
         placement = self.partitioned.inputs[index]
-        part = parts.part_of(value, placement, rank)
-        if part is None:
+        if not placement.holds(rank):
             return None
+        part = parts.padded_part_of(value, placement, rank)
         # A donated view would keep the whole tensor alive.
         copy = index in self.signature.donated and (shared or part is not value)
-        return parts.padded(
-            part.to(self.signature.values[index].device, copy=copy), self.shapes[index]
-        )
+        return part.to(self.signature.values[index].device, copy=copy)
 
 
 class _OneDevice(_Base):
     def __init__(self, program: Program, compiler: Compiler) -> None:
         super().__init__(program)
-        self._executor = Executor(self.partitioned.stages[0], compiler)
+        self._executor = self.captures.executor(0, compiler)
         self._moves = program._mesh is not None
 
     def __call__(self, leaves: list[Any]) -> list[Any]:
@@ -89,19 +95,29 @@ class _OneDevice(_Base):
 
 
 class SimulatedRanks(_Base):
-    """With `drift`, each rank's regions round differently, as they do on GPUs."""
+    """With `drift`, each rank's sums round differently, as they do on GPUs."""
 
     def __init__(self, program: Program, compiler: Compiler, drift: float = 0.0) -> None:
         super().__init__(program)
         self._drifts = bool(drift)
         self._channels = set(channels(self.partitioned))
         stages, ranks = self.partitioned.stages, range(self.mesh.size)
+        make = functools.partial(self.captures.executor, simulated=True)
         if drift:
-            compilers = (_drifting(compiler, 1 + drift * rank) for rank in ranks)
-            self._executors = [Executor(stages[self.stage(r)], c) for r, c in enumerate(compilers)]
+            compilers = (drifting(compiler, 1 + drift * rank) for rank in ranks)
+            self._executors = [make(self.stage(r), c) for r, c in enumerate(compilers)]
+        elif self.captures.is_used:  # Each rank has recordings of its own.
+            compiler = functools.cache(compiler)
+            self._executors = [make(self.stage(rank), compiler) for rank in ranks]
         else:
-            executors = [Executor(stage, compiler) for stage in stages]
+            executors = [make(stage, compiler) for stage in range(len(stages))]
             self._executors = [executors[self.stage(rank)] for rank in ranks]
+
+    def close(self) -> None:
+        """As destroying the process groups, which hangs on NCCL while a graph is alive."""
+        if self.captures.count():
+            raise Error("The simulated ranks were closed before their recordings were released.")
+        self._channels.clear()
 
     def __call__(self, leaves: list[Any]) -> list[Any]:
         ranks = [SimulatedRank(self.mesh, rank, self._channels) for rank in range(self.mesh.size)]
@@ -146,18 +162,10 @@ class SimulatedRanks(_Base):
             for rank in others:
                 if not same_bits(found[first], found[rank]):
                     raise Error(
-                        f"Simulated ranks {first} and {rank} should hold the same {path}, but differ.",
+                        f"Simulated ranks {first} and {rank} should agree on {path}, but differ.",
                         "A sharding rule or a transform is wrong, or an op is not a pure function.",
                         "ft.verify(step, *args) finds the place.",
                     )
-
-
-def _drifting(compiler: Compiler, factor: float) -> Compiler:
-    def compile_region(*region: Any) -> Any:
-        kernel = compiler(*region)
-        return lambda xs: [x * factor if x.is_floating_point() else x for x in kernel(xs)]
-
-    return compile_region
 
 
 class _RealRank(_Base):
@@ -169,7 +177,8 @@ class _RealRank(_Base):
         for placement in self.partitioned.outputs:
             if not placement.is_replicated:
                 dtensors.container(placement, world)
-        self._executor = Executor(self.partitioned.stages[self.stage(world.rank)], compiler)
+        self.captures.world = world
+        self._executor = self.captures.executor(self.stage(world.rank), compiler)
         self._where = coordinates(self.mesh, world.rank)
         constants = map(constant_of, program._graph.find_nodes(op="get_attr"))
         self._unchecked: list[tuple[str, Tensor]] | None = [

@@ -1,5 +1,6 @@
 """Moves trees between whole tensors and placed ones."""
 
+import zlib
 from typing import Any
 
 import torch
@@ -72,7 +73,7 @@ def from_local(values: Any, mesh: Mesh, spec: P) -> Any:
     world = join(mesh.size, mesh.device)
     spec = P(*([axis for axis in axes if mesh.shape[axis] > 1] for axes in spec.dims))
     placement = Placement(mesh, spec)
-    shapes = _every_ranks_shapes([leaf.shape for _, leaf in named], world)
+    shapes = _every_ranks_shapes(named, world)
     joined = {}
     for (path, leaf), local in zip(named, shapes, strict=True):
         shape = list(local[0])
@@ -133,7 +134,7 @@ def place(value: Tensor, placement: Placement) -> Tensor:
         return Simulated.of(value, placement, [copy(r, mesh.device) for r in range(mesh.size)])
     world = join(mesh.size, mesh.device)
     part = copy(world.rank, world.device)
-    return part if placement.is_replicated else dtensors.wrap(part, value, placement, world)  # type: ignore[no-any-return]
+    return part if placement.is_replicated else dtensors.wrap(part, value, placement, world)
 
 
 def local_part(dtensor: Any) -> Tensor:
@@ -141,17 +142,27 @@ def local_part(dtensor: Any) -> Tensor:
         return dtensor.to_local()  # type: ignore[no-any-return]
 
 
-def _every_ranks_shapes(shapes: list[torch.Size], world: World) -> list[list[list[int]]]:
+def _every_ranks_shapes(named: list[tuple[str, Tensor]], world: World) -> list[list[list[int]]]:
     """For each leaf, its shape on each rank."""
     # On the CPU, so that a GPU's queue of work is not drained.
     everyone = join(world.size, "cpu").group((tuple(range(world.size)),))
-    own = torch.tensor([length for shape in shapes for length in shape], dtype=torch.int64)
+    kinds = zlib.crc32(repr([(path, x.dtype, x.ndim) for path, x in named]).encode())
+    message = [kinds, *(length for _, leaf in named for length in leaf.shape)]
+    # Padded, because gloo aborts the process on messages of unequal length.
+    own = torch.tensor(message + [0] * (-len(message) % 512), device="cpu")
     gathered = [torch.empty_like(own) for _ in range(world.size)]
     try:
         dist.all_gather(gathered, own, everyone)
     except RuntimeError as error:
         raise world.failure("from_local, which every rank must call", error) from error
-    return [table.tolist() for table in torch.stack(gathered).split(list(map(len, shapes)), dim=1)]
+    table = torch.stack(gathered)
+    if (table[:, 0] != kinds).any():
+        raise Error(
+            "from_local: the ranks passed different trees.",
+            "Each needs the same leaves, with the same dtypes and numbers of dimensions.",
+        )
+    columns = table[:, 1 : len(message)].split([leaf.ndim for _, leaf in named], dim=1)
+    return [shapes.tolist() for shapes in columns]
 
 
 def _require_data(path: str, leaf: Tensor) -> None:

@@ -31,7 +31,9 @@ class Compiled:
                 "Pass every parameter and buffer of a module on the meta device as an argument.",
             )
         self._donated = sorted(self._signature.donated)
-        self._runner = runner_for(program, functools.partial(compile_region, backend=backend))
+        runner = runner_for(program, functools.partial(compile_region, backend=backend))
+        self._captures = captures = runner.captures
+        self._runner = functools.partial(captures.call, runner) if captures.is_used else runner
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         arguments = self._binder.bind(args, kwargs)

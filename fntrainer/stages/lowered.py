@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from fntrainer import _torch
+from fntrainer.capture.partitions import Partition, partitions
 from fntrainer.lowering.memory import assign_memory
 from fntrainer.partition.partition import partition
-from fntrainer.program import analysis
+from fntrainer.program import analysis, timing
+from fntrainer.program.hardware import hardware_named
 from fntrainer.program.instructions import RankProgram, format_graph, format_instruction
 from fntrainer.program.program import Fallback, Partitioned, Program, Transform
 from fntrainer.runtime.placed import Abstract, placement_of
@@ -83,6 +85,18 @@ class Lowered:
     def collectives(self, rank: int = 0) -> list[analysis.Collective]:
         """Each collective, send and receive of one step on a rank, in order."""
         return analysis.collectives(self._stage(rank))
+
+    def overlap_analysis(self, hardware: str = "H100", rank: int = 0) -> timing.OverlapAnalysis:
+        """An estimate of the communication left exposed, on "A100", "H100" or "H200" nodes."""
+        mesh = self._mesh or Mesh("cpu")
+        estimates = timing.estimate(self._partitioned, mesh, hardware_named(hardware))
+        return estimates[self._partitioned.stages.index(self._stage(rank))]
+
+    def partitions(self, rank: int = 0) -> list[Partition]:
+        """How `cudagraph` divides a rank's step, in order. A capture that fell back shows too."""
+        stage = self._stage(rank)
+        index = self._partitioned.stages.index(stage)
+        return partitions(stage, self._compiled._captures.fallen[index] if self._compiled else {})
 
     def fallbacks(self) -> list[Fallback]:
         """Each place where something is replicated that was meant to be split, and why."""

@@ -72,7 +72,7 @@ def _sites(
         source = producer(value)
         if is_symbolic(value_of(value)) and homes.ops.get(source, site[0]) != site[0]:
             raise Error(
-                "A value that the host reads, or whose shape depends on the data, cannot change stage.",
+                "A host value, or a tensor of data-dependent shape, cannot change stage.",
                 origin_of(value).source,
                 "Keep it and its users in one stage, and return tensors of fixed shape.",
             )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from fntrainer.graph import kinds
-from fntrainer.graph.info import origin_of
+from fntrainer.graph.info import Origin, origin_of
 from fntrainer.graph.values import nbytes, value_of
 from fntrainer.lowering.groups import operands, producer
 from fntrainer.program.analysis import node_flops
@@ -77,14 +77,14 @@ def _candidates(step: LocalStep, forward: Sequence[Node]) -> tuple[list[_Cut], i
 
     cuts: list[_Cut] = []
     gap: list[_Cut] = []
-    cost, previous, worked = 0, None, False
+    cost, previous, worked = 0, Origin(), False
     ordered = sorted(forward, key=lambda op: origin_of(op).position)
     for position, group in itertools.groupby(ordered, key=lambda op: origin_of(op).position):
         ops = list(group)
         origin = origin_of(ops[0])
         width = widths[bisect.bisect_right(changes, (position, float("inf")))]
-        boundary = previous is not None and previous.segment != origin.segment
-        gap.append(_Cut(position, cost, width, boundary and (origin.layer or previous.layer)))  # type: ignore[union-attr]
+        boundary = previous.segment != origin.segment
+        gap.append(_Cut(position, cost, width, boundary and (origin.layer or previous.layer)))
         previous = origin_of(ops[-1])
         is_work = False
         for op in ops:

@@ -14,12 +14,7 @@ from fntrainer.staging.timetable import spread
 from fntrainer.transforms.schedules.ir import Pair, Schedule
 
 
-def check_order(step: LocalStep, stage: Mapping[Node, int], count: int, user: str) -> None:
-    if empty := sorted(set(range(count)) - set(stage.values())):
-        raise Error(
-            f"{user}: this schedule has {count} stages, but stages= leaves stage {empty[0]} empty.",
-            "Give each stage a scope, or leave stages= out.",
-        )
+def check_order(step: LocalStep, stage: Mapping[Node, int], user: str) -> None:
     for op in step.model:
         for source in step.sources[op] if origin_of(op).phase == "forward" else ():
             looped = step.when[source] is When.BODY and origin_of(source).phase == "forward"
@@ -37,7 +32,8 @@ def scheduled(
 ) -> Timetable:
     stage = dict(stages)
     body = [op for op in step.model if step.when[op] is When.BODY]
-    looped, backward = set(body), set()
+    looped = set(body)
+    backward: set[Node] = set()
     for op in body:
         # Activations flow only up the stages, and gradients only down.
         sources = looped.intersection(step.sources[op])
@@ -68,7 +64,8 @@ def scheduled(
         found = []
         for number, event in enumerate(schedule.simulate().events):
             for action in event.action.parts:
-                task = Task(str(action), number if isinstance(event.action, Pair) else None)
+                pair = number if isinstance(event.action, Pair) else None
+                task = Task(str(action), pair, action.stage)
                 # Where a stage has I and W graphs, its B runs the two in turn.
                 for kind in "BIW" if action.kind == "B" else action.kind:
                     if passes[kind, action.stage].ops:
