@@ -141,7 +141,7 @@ def _advanced_indexing(node: Node) -> list[Factor]:
     # The indices' dimensions replace the indexed ones, or go first if those are not adjacent.
     start = used[0] if used[-1] - used[0] < len(used) else 0
     rest = [dim for dim in range(len(x)) if dim not in used]
-    writes = node.target not in (aten.index.Tensor, aten._unsafe_index.Tensor)
+    writes = node.target is aten.index_put.default
 
     def factor(in_x: int | None, picked: int, back: int | None, **fields: Any) -> Factor:
         dims = [len(s) + back if back and len(s) >= -back else None for s in index_shapes]
@@ -182,7 +182,6 @@ RULES.update(
         aten.scatter.value: _scatter,
         aten.scatter_add.default: _scatter,
         aten.index.Tensor: _advanced_indexing,
-        aten._unsafe_index.Tensor: _advanced_indexing,
         aten.index_put.default: _advanced_indexing,
     }
 )

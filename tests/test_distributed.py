@@ -37,7 +37,8 @@ def data_parallel():
 
 
 def fsdp():
-    assert_layout_matches(shard(DP, fsdp="dp"), dp=2)
+    # Without microbatches, it runs in two more checks below.
+    assert_layout_matches(shard(DP, fsdp="dp"), microbatches=[2], dp=2)
 
 
 def zero1():
