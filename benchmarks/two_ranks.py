@@ -64,6 +64,8 @@ def dtensor_tp(split_loss: bool) -> Step:
     logits = Shard(-1) if split_loss else Replicate()
     plan["head"] = parallel.ColwiseParallel(output_layouts=logits, use_local_output=not split_loss)
     parallel.parallelize_module(module, mesh, plan)
+    # A compiled layer's backward fails if its input is a collective that is still pending.
+    module.embed.register_forward_hook(lambda _module, _inputs, output: output.clone())
     for layer in module.layers:
         layer.compile(dynamic=False)
     whole_loss = torch.compile(cross_entropy, dynamic=False)
@@ -114,7 +116,8 @@ def torch_pipeline(kind: Any, cuts: list[int], ranks: list[int], compiled: bool)
         pipelining.PipelineStage(part, index, len(ranks), torch.device("cpu"))
         for part, index in zip(parts, own, strict=True)
     ]
-    loss = torch.compile(cross_entropy, dynamic=False)
+    # A compiled graph cannot have its backward split, as zero-bubble schedules need.
+    loss = torch.compile(cross_entropy, dynamic=False) if compiled else cross_entropy
     schedule = kind(stages if len(stages) > 1 else stages[0], MICROBATCHES, loss_fn=loss)
 
     def backward() -> Tensor:

@@ -1,5 +1,6 @@
 """Turns sections of a graph, in one global order, into each stage's instructions."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -117,7 +118,7 @@ class _Emitter:
         self.sources: list[dict[Buffer, Any]] = [{} for _ in stages]
         self.steps: list[list[Instruction]] = [[] for _ in stages]
         self.buffers: list[dict[tuple[Node, int | None], Buffer]] = [{} for _ in stages]
-        # Each stage's transfers that it has started and not yet waited for, with their age in runs.
+        # What each stage has started and not yet waited for, with its age in runs.
         self.in_flight: list[dict[Start, int]] = [{} for _ in stages]
         self.arriving: dict[Buffer, Start] = {}
         self.regions: dict[str, Region] = {}
@@ -181,11 +182,15 @@ class _Emitter:
     def _run(self, run: Run) -> None:
         stage = run.section.stage
         made: list[Node] = []
-        for member in self.groups[run.section]:
-            if member.kind is Kind.COLLECTIVE:
-                self._collective(run, member.ops[0])
-                made += member.ops
-            else:
+        for kind, members in itertools.groupby(self.groups[run.section], lambda m: m.kind):
+            if kind is Kind.COLLECTIVE:
+                # Neighbours start together, so that their latencies do not add up.
+                ops = [member.ops[0] for member in members]
+                starts = [self._collective(run, op) for op in ops]
+                self._wait(stage, [start for start in starts if start in self.in_flight[stage]])
+                made += ops
+                continue
+            for member in members:
                 self._call(run, member)
                 made += self.cuts[member].outputs
         # A send is awaited late, in case its receiver is behind, but soon enough to free memory.
@@ -212,13 +217,14 @@ class _Emitter:
         region = self._intern(cut.region)
         self.steps[stage].append(Call(region, tuple(inputs), outputs, origin, task=run.task))
 
-    def _collective(self, run: Run, op: Node) -> None:
+    def _collective(self, run: Run, op: Node) -> Start:
         kind: Any = COLLECTIVES[op.target]
         axes = tuple(str(op.args[1]).split(","))
         reduction = str(op.args[2]) if op.target in (ALL_REDUCE, REDUCE_SCATTER) else "sum"
         inputs, outputs = (self._read(run, groups.operands(op)[0]),), (self._write(run, op),)
         start = Start(kind, axes, inputs, outputs, origin_of(op), reduction, task=run.task)
-        self.steps[run.section.stage] += [start, Wait(start)]
+        self._start(run.section.stage, start)
+        return start
 
     def _transfer(self, run: Run, values: list[Node]) -> None:
         """Sends each value to the other stages that read it."""
@@ -230,12 +236,13 @@ class _Emitter:
             origin, there = origin_of(sent[0]), Run(Section(target, []), run.microbatch)
             inputs = tuple(self._read(run, value) for value in sent)
             outputs = tuple(self._write(there, value) for value in sent)
-            send = Start("send", axes, inputs, (), origin, peer=target)
-            recv = Start("recv", axes, (), outputs, origin, peer=source)
-            for stage, start in ((source, send), (target, recv)):
-                self.steps[stage].append(start)
-                self.in_flight[stage][start] = 0
-            self.arriving.update(dict.fromkeys(outputs, recv))
+            self._start(source, Start("send", axes, inputs, (), origin, peer=target))
+            self._start(target, Start("recv", axes, (), outputs, origin, peer=source))
+
+    def _start(self, stage: int, start: Start) -> None:
+        self.steps[stage].append(start)
+        self.in_flight[stage][start] = 0
+        self.arriving.update(dict.fromkeys(start.outputs, start))
 
     def _wait(self, stage: int, starts: list[Start]) -> None:
         for start in starts:
