@@ -43,8 +43,9 @@ def main() -> None:
             "torch.compile": peer(size, lambda fn: torch.compile(fn, dynamic=False)),
             "fntrainer": ours,
         }
-        seconds = race(sides, rounds=15, steps=20 if name == "tiny" else 2)
+        seconds = race(sides, rounds=41, steps=10 if name == "tiny" else 1)
         report(name, seconds, "torch.compile")
+        peak = max(peak, matmul_peak())  # A shared machine's speed drifts.
         flops = ours.train.lower(*ours.state, ours.batch).cost_analysis()["flops"]
         share = flops / statistics.median(seconds["fntrainer"]) / peak
         print(f"  fntrainer reaches {share:.0%} of the matmul peak, {peak / 1e9:.0f} GFLOP/s")

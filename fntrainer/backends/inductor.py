@@ -9,12 +9,15 @@ from torch.fx import Graph
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fntrainer import _torch
+from fntrainer import _torch, tree
 from fntrainer.backends.eager import Reuses, runnable
 from fntrainer.backends.guards import Guarded
 from fntrainer.graph.builder import inputs_of
 from fntrainer.graph.primitives import FORMULAS, LOWERINGS
 from fntrainer.graph.values import value_of
+
+_BUILT_IN = ("aten", "prims", "inductor")
+_SERIAL_ELEMENTS = 32768
 
 
 def settings() -> Hashable:
@@ -36,8 +39,24 @@ def compile_graph(region: Graph, reuses: Reuses) -> Callable[[list[Any]], Sequen
             module = make_fx(lambda *xs: guarded.run(*xs), _decompositions(), "fake")(*inputs)
         module.graph.eliminate_dead_code()
         module.recompile()
-        kernel = _torch.inductor_compile(module, inputs, mode, {"cpp_wrapper": False})
+        kernel = _torch.inductor_compile(module, inputs, mode, _options(module.graph))
     return _unshared(guarded.raising(kernel))
+
+
+def _options(graph: Graph) -> dict[str, Any]:
+    """A C++ wrapper keeps Python out from between kernels. It is known to serve ATen on CPUs."""
+    values = tree.leaves([node.meta.get("val") for node in graph.nodes])
+    on_cpu = all(value.is_cpu and not value.is_complex() for value in values)
+    targets = (node.target for node in graph.nodes if node.op == "call_function")
+    built_in = all(getattr(op, "namespace", "aten") in _BUILT_IN for op in targets)
+    # Waking threads costs more than a short loop does, so those run on one, as they do in ATen.
+    chunk = max(_SERIAL_ELEMENTS // torch.get_num_threads(), 512)
+    return {
+        "cpp_wrapper": on_cpu and built_in,
+        "cpp.min_chunk_size": chunk,
+        # jit has checked each argument's shape, and the executor passes only dense tensors.
+        "size_asserts": not on_cpu,
+    }
 
 
 @functools.cache

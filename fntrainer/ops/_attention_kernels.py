@@ -1,7 +1,7 @@
 """The attention primitives, and the kernel that each device runs for them.
 
 Operands are [batch, seq, heads, dim]. A mask is boolean or additive, and broadcasts to
-[batch, heads, query, key]. The second result is each row's log-sum-exp, [batch, heads, query].
+[batch, heads, query, key]. The second result is each row's log-sum-exp, [batch, query, heads].
 """
 
 import math
@@ -114,7 +114,7 @@ def _bias(kernel: str, mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | No
 def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: float) -> Any:
     kernel = _kernel(q, k, v, mask, causal)
     if kernel == "unfused":
-        lse = scores(q, k, mask, causal, scale).logsumexp(-1)
+        lse = scores(q, k, mask, causal, scale).logsumexp(-1).mT.contiguous()
         return unfused(q, k, v, mask, causal, scale).contiguous(), lse
     qkv, bias = _operands(kernel, q, k, v), _bias(kernel, mask, q, k)
     if kernel == "cpu":
@@ -126,7 +126,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, mask: Any, causal: bool, scale: fl
         run = aten._scaled_dot_product_efficient_attention
         out, lse, *_ = run(*qkv, bias, True, 0.0, causal, scale=scale)
     out = out.transpose(1, 2)[..., : v.shape[3]]
-    return out.contiguous(), lse[..., : q.shape[1]].contiguous()
+    return out.contiguous(), lse[..., : q.shape[1]].mT.contiguous()
 
 
 def _backward(
@@ -145,10 +145,10 @@ def _backward(
         return unfused_backward(grad, q, k, v, mask, causal, scale)
     *qkv, grad, out = _operands(kernel, q, k, v, grad, out)
     bias = _bias(kernel, mask, q, k)
+    lse = lse.contiguous().mT
     no_seed = torch.zeros((), dtype=torch.int64)
     if kernel == "cpu":
         run = aten._scaled_dot_product_flash_attention_for_cpu_backward
-        lse = lse.transpose(1, 2).contiguous().transpose(1, 2)
         grads = run(grad, *qkv, out, lse, 0.0, causal, attn_mask=bias, scale=scale)
     elif kernel == "flash":
         run = aten._scaled_dot_product_flash_attention_backward
@@ -159,7 +159,7 @@ def _backward(
         )
     else:
         run = aten._scaled_dot_product_efficient_attention_backward
-        lse = F.pad(lse, (0, -q.shape[1] % 32), value=math.inf)
+        lse = F.pad(lse, (0, -q.shape[1] % 32), value=math.inf).contiguous()
         wanted = [True, True, True, False]
         grads = run(grad, *qkv, bias, out, lse, no_seed, no_seed, 0.0, wanted, causal, scale=scale)
     return tuple(map(_fold_heads, grads, (q, k, v)))
@@ -167,7 +167,7 @@ def _backward(
 
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     batch, seq, heads, _dim = q.shape
-    lse = q.new_empty(batch, heads, seq, dtype=torch.promote_types(q.dtype, torch.float32))
+    lse = q.new_empty(batch, seq, heads, dtype=torch.promote_types(q.dtype, torch.float32))
     return q.new_empty(batch, seq, heads, v.shape[3]), lse
 
 

@@ -35,7 +35,7 @@ def _factors(node: Node, operands: str, results: str, local: Any) -> list[Factor
     return einsum(node, formula, q={"local": local if causal else None})
 
 
-RULES[FORWARD] = lambda node: _factors(node, "bqh_,b_h_,b_h_", "bqh_,bhq", _local_forward)
+RULES[FORWARD] = lambda node: _factors(node, "bqh_,b_h_,b_h_", "bqh_,bqh", _local_forward)
 RULES[BACKWARD] = lambda node: _factors(
-    node, "bqh_,bqh_,b_h_,b_h_,bqh_,bhq", "bqh_,b_h_,b_h_", _local_backward
+    node, "bqh_,bqh_,b_h_,b_h_,bqh_,bqh", "bqh_,b_h_,b_h_", _local_backward
 )

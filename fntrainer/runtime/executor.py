@@ -140,13 +140,14 @@ class Executor:
         fresh = [slot for index, slot in enumerate(outputs) if index not in reused]
         moves = [(outputs[output], inputs[into]) for output, into in step.reuses]
         # Dropping these first lets the kernel free each one as soon as it is done with it.
-        release = _free(sorted(set(inputs).intersection(self._slots_of(freed))))
+        released = sorted(set(inputs).intersection(self._slots_of(freed)))
 
         def call(values: list[Any]) -> None:
             operands = [values[slot] for slot in inputs]
             for output, into in moves:
                 values[output] = values[into]
-            release(values)
+            for slot in released:
+                values[slot] = None
             for slot, result in zip(fresh, kernel(operands), strict=True):
                 values[slot] = result
 
