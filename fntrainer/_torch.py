@@ -234,13 +234,20 @@ def lower_by_element(op: Any, formula: Callable[..., Sequence[Any]]) -> None:
     lowering.register_lowering(op, broadcast=True, type_promotion_kind=None)(lower)
 
 
+def inductor_generates(op: Any) -> bool:
+    """Whether Inductor writes the op's code itself, where it could call back into torch."""
+    from torch._inductor import compile_fx, lowering  # noqa: F401  (It registers the matmuls.)
+
+    return op in lowering.lowerings and op not in lowering.fallbacks
+
+
 def inductor_compile(
     module: torch.fx.GraphModule, inputs: Sequence[Any], mode: Any, options: dict[str, Any]
-) -> Callable[[list[Any]], Sequence[Any]]:
+) -> tuple[Callable[[list[Any]], Sequence[Any]], str]:
     """Compiles a decomposed graph, through Inductor's disk cache.
 
     This enters below AOTAutograd, whose work is done already and whose wrappers cost time on
-    every call. The result takes its inputs as one list, and empties it.
+    every call. The kernel takes its inputs as one list, and empties it. Its source comes second.
     """
     from torch._inductor import compile_fx, config
     from torch._inductor.virtualized import V
@@ -253,4 +260,4 @@ def inductor_compile(
         compiled: Any = compile_fx.compile_fx_inner(
             module, inputs, is_inference=True, cpp_wrapper=options["cpp_wrapper"], layout_opt=False
         )
-    return compiled.current_callable  # type: ignore[no-any-return]
+    return compiled.current_callable, compiled.source_code

@@ -2,6 +2,7 @@ import collections
 
 import pytest
 import torch
+from helpers import eager_jit
 from llama_case import OPTIMIZER, case
 
 import fntrainer as ft
@@ -80,6 +81,21 @@ def test_each_layers_gathers_and_scatters_run_under_another_layer(name):
     assert not any(covers(lowered_with(name)._partitioned.stages[0]).values())
 
 
+def test_gradients_are_reduced_in_backward_whatever_the_optimizer():
+    example, layout, mesh = case(1), shard(BATCH, fsdp="dp"), ft.Mesh("cpu", dp=2)
+
+    def descend(params, batch):
+        grads = ft.grad(llama.loss)(params, batch, example.config)
+        return ft.tree.map(lambda p, g: p - 0.1 * g, params, grads)
+
+    records = (
+        eager_jit(descend, layout, mesh=mesh)
+        .lower(example.args()[0], example.batches[0])
+        .collectives()
+    )
+    assert {record.phase for record in records if record.kind == "reduce_scatter"} == {"backward"}
+
+
 def test_a_pairs_collectives_run_under_the_other_half():
     plain, overlapped = lowered_with("dualpipev tp"), lowered_with("dualpipev tp", overlap())
     for stage in overlapped._partitioned.stages:
@@ -152,7 +168,6 @@ def test_llama_3_8b_on_a_modelled_h100_node():
     train = ft.jit(step, shard(BATCH, fsdp="dp"), overlap(), mesh=ft.Mesh("cuda", dp=8))
     lowered = train.lower(params, OPTIMIZER.init(params), {"tokens": tokens, "labels": tokens})
     analysis = lowered.overlap_analysis("H100")
-    print(analysis, analysis.exposed_share, len(lowered.collectives()))
     assert 0 < analysis.exposed_share <= 0.10
     assert len(lowered.collectives()) <= 3 * 32 + 12
 

@@ -216,6 +216,23 @@ def test_a_csv_written_by_pytorch_runs(tmp_path):
     case(4).assert_matches(pipeline("pp", 4, schedule), mesh=simulated(pp=2))
 
 
+def test_the_update_may_read_a_number_on_the_host():
+    _, params, batch = mlp()
+
+    def loss(params, batch):
+        return torch.tanh(batch["x"] @ params[0] @ params[1]).mean()
+
+    def step(params, batch):
+        value, grads = ft.value_and_grad(loss)(params, batch)
+        scale = 1 / optim.global_norm(grads).item()
+        return ft.tree.map(lambda p, g: p - scale * g, params, grads), value.item()
+
+    found = eager_jit(step, pipeline("pp", 2), mesh=simulated(pp=2))(params, batch)
+    expected = step(params, batch)
+    assert_trees_close(ft.device_get(found[0]), expected[0])
+    assert found[1] == pytest.approx(expected[1], abs=1e-12)
+
+
 def two_stages(loss, optimizer, params):
     def step(params, batch):
         value, grads = ft.value_and_grad(loss)(params, batch)

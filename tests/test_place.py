@@ -72,6 +72,19 @@ def test_a_send_that_the_loss_does_not_use_gets_no_gradient_back():
     assert torch.equal(ft.device_get(train(*towers_args())[0]["probe"]), params["probe"])
 
 
+def test_a_result_shaped_like_an_argument_reaches_every_rank():
+    def predict(params, x):
+        for index, weight in enumerate(params):
+            with ft.scope(f"layers.{index}"):
+                x = torch.tanh(x @ weight)
+        return x
+
+    args = [randn(4, 4), randn(4, 4, seed=1)], randn(6, 4)
+    found = eager_jit(predict, place("pp", {"*.0": 0, "*.1": 1}), mesh=simulated(pp=2))(*args)
+    assert type(found) is torch.Tensor
+    assert_trees_close(found, predict(*args))
+
+
 def test_layers_may_go_to_ranks_in_any_order():
     scopes = {"layers.0": 1, "layers.1.self_attn": 0, "layers.1.mlp": 1}
     case(2).assert_matches(place("pp", scopes), mesh=simulated(pp=2))

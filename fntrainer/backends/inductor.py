@@ -1,6 +1,7 @@
 """Compiles a region with Inductor, whose disk cache serves later processes."""
 
 import functools
+import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -12,11 +13,22 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from fntrainer import _torch, tree
 from fntrainer.backends.eager import Reuses, runnable
 from fntrainer.backends.guards import Guarded
+from fntrainer.graph import kinds
 from fntrainer.graph.builder import inputs_of
 from fntrainer.graph.primitives import FORMULAS, LOWERINGS
 from fntrainer.graph.values import value_of
 
-_BUILT_IN = ("aten", "prims", "inductor")
+_CALLABLE_FROM_CPP = (
+    kinds.aten._scaled_dot_product_flash_attention_for_cpu.default,
+    kinds.aten._scaled_dot_product_flash_attention_for_cpu_backward.default,
+)
+# The C++ wrapper calls ATen through shims that pass every scalar as a double, which silently
+# changes some results' dtype. Inductor may pick such a call while lowering, so its code is checked.
+_SHIM = r"aoti_torch_(cpu_\w+|\w+_out|call_dispatcher)\("
+_TRUSTED_SHIMS = {
+    *(f"cpu_{name}" for name in ("mm_out", "bmm_out", "addmm_out", "convolution")),
+    *(f"cpu_{op.overloadpacket.__name__}" for op in _CALLABLE_FROM_CPP),
+}
 _SERIAL_ELEMENTS = 32768
 
 
@@ -29,7 +41,9 @@ def settings() -> Hashable:
     )
 
 
-def compile_graph(region: Graph, reuses: Reuses) -> Callable[[list[Any]], Sequence[Any]]:
+def compile_graph(
+    region: Graph, reuses: Reuses, wrap_in_cpp: bool = True
+) -> Callable[[list[Any]], Sequence[Any]]:
     mode = _torch.new_fake_mode()
     with _torch.without_modes(), torch.inference_mode(False), torch.no_grad():
         with mode:
@@ -39,20 +53,23 @@ def compile_graph(region: Graph, reuses: Reuses) -> Callable[[list[Any]], Sequen
             module = make_fx(lambda *xs: guarded.run(*xs), _decompositions(), "fake")(*inputs)
         module.graph.eliminate_dead_code()
         module.recompile()
-        kernel = _torch.inductor_compile(module, inputs, mode, _options(module.graph))
+        options = _options(module.graph, wrap_in_cpp)
+        kernel, source = _torch.inductor_compile(module, inputs, mode, options)
+    if options["cpp_wrapper"] and not _TRUSTED_SHIMS.issuperset(re.findall(_SHIM, source)):
+        return compile_graph(region, reuses, wrap_in_cpp=False)
     return _unshared(guarded.raising(kernel))
 
 
-def _options(graph: Graph) -> dict[str, Any]:
-    """A C++ wrapper keeps Python out from between kernels. It is known to serve ATen on CPUs."""
+def _options(graph: Graph, wrap_in_cpp: bool) -> dict[str, Any]:
     values = tree.leaves([node.meta.get("val") for node in graph.nodes])
     on_cpu = all(value.is_cpu and not value.is_complex() for value in values)
-    targets = (node.target for node in graph.nodes if node.op == "call_function")
-    built_in = all(getattr(op, "namespace", "aten") in _BUILT_IN for op in targets)
+    # A C++ wrapper keeps Python out from between kernels, but cannot call every operator.
+    calls = (n.target for n in graph.nodes if n.op == "call_function" and not kinds.is_item(n))
+    built_in = all(op in _CALLABLE_FROM_CPP or _torch.inductor_generates(op) for op in calls)
     # Waking threads costs more than a short loop does, so those run on one, as they do in ATen.
     chunk = max(_SERIAL_ELEMENTS // torch.get_num_threads(), 512)
     return {
-        "cpp_wrapper": on_cpu and built_in,
+        "cpp_wrapper": wrap_in_cpp and on_cpu and built_in,
         "cpp.min_chunk_size": chunk,
         # jit has checked each argument's shape, and the executor passes only dense tensors.
         "size_asserts": not on_cpu,

@@ -102,6 +102,11 @@ class SpaceSplitter(Splitter):
             return None
         if any(self.layouts[x] != REPLICATED for x in others) or not _keeps_sums(node, partial):
             return None
+        # A gradient is reduced in backward, where that frees it and compute can hide the traffic.
+        if origin_of(node).phase == "update" and any(
+            origin_of(x).phase != "update" and value_of(x).numel() > 1 for x in partial
+        ):
+            return None
         is_split = isinstance(self.plan.layout(node), Split)
         is_pinned = node.target is PIN and node in self.plan.strategies and not self._follows(node)
         if is_pinned or (is_split and node.target in self._reduces_first):

@@ -3,11 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from torch import Tensor
 from torch.fx import Node
 
 from fntrainer.graph import kinds
 from fntrainer.graph.builder import outputs_of
-from fntrainer.graph.values import value_of
+from fntrainer.graph.values import is_symbolic, value_of
 from fntrainer.lowering.groups import is_scalar, producer
 from fntrainer.sharding.placement import Placement
 from fntrainer.staging.step import LocalStep, sources_of
@@ -48,23 +49,23 @@ def find_homes(step: LocalStep, axis: str, model: Mapping[Node, int]) -> Homes:
     def wanted(index: int) -> int | None:
         if index in signature.output_placements:
             return owner_along(signature.output_placements[index], axis)
-        return (
-            home.get(step.inputs[signature.predecessors[index]])
-            if index in signature.predecessors
-            else None
-        )
+        before = signature.predecessors.get(index)
+        # A result that is merely shaped like a lone argument may be a metric, which all ranks get.
+        if before is None or not (before in signature.donated or "." in signature.paths[before]):
+            return None
+        return home.get(step.inputs[before])
 
     def follow(op: Node, default: int | None) -> None:
         sources = [source for source in step.sources[op] if source in step.anchored]
-        if all(map(is_scalar, (op, *op.all_input_nodes))) and not kinds.is_check(op):
+        if all(map(_is_number, (op, *op.all_input_nodes))) and not kinds.is_check(op):
             # A scalar that several stages feed, as the clipping factor is, is worked out by each.
             found = {home.get(source) for source in sources}
-            if len(found) == 1 and None not in found:
+            if len(found) == 1 and None not in found and is_scalar(op):
                 home[op] = home[sources[0]]
             elif default is not None:
                 shared.add(op)
             return
-        known = [source for source in sources if source in home and not is_scalar(source)]
+        known = [source for source in sources if source in home and not _is_number(source)]
         if known:
             home[op] = home[next((x for x in known if x in step.parameters), max(known))]
         elif default is not None:
@@ -75,13 +76,13 @@ def find_homes(step: LocalStep, axis: str, model: Mapping[Node, int]) -> Homes:
     for index, result in enumerate(results):
         if (
             producer(result) in step.anchored
-            and not is_scalar(result)
+            and not _is_number(result)
             and (owner := wanted(index)) is not None
         ):
             home.setdefault(producer(result), owner)
     for op in reversed(rest):  # Optimizer state joins the gradient that it is combined with.
         for source in step.sources[op] if op in home else ():
-            if source in step.anchored and (source in step.parameters or not is_scalar(source)):
+            if source in step.anchored and (source in step.parameters or not _is_number(source)):
                 home.setdefault(source, home[op])
     for op in rest:
         if op not in home:
@@ -113,6 +114,12 @@ def _owners(step: LocalStep, home: dict[Node, int], axis: str) -> dict[Node, int
         if node in step.parameters and (index in state or alone):
             owners[node] = home.setdefault(node, 0)
     return {node: owners[node] for node in step.inputs if node in owners}
+
+
+def _is_number(node: Node) -> bool:
+    """Whether it is one element, on the device or, from `.item()`, on the host."""
+    value = value_of(node)
+    return is_scalar(node) or (is_symbolic(value) and not isinstance(value, Tensor | tuple | list))
 
 
 def _is_sum(op: Node) -> bool:
