@@ -68,11 +68,12 @@ def _options(graph: Graph, wrap_in_cpp: bool) -> dict[str, Any]:
     built_in = all(op in _CALLABLE_FROM_CPP or _torch.inductor_generates(op) for op in calls)
     # Waking threads costs more than a short loop does, so those run on one, as they do in ATen.
     chunk = max(_SERIAL_ELEMENTS // torch.get_num_threads(), 512)
+    wrapped = wrap_in_cpp and on_cpu and built_in
     return {
-        "cpp_wrapper": wrap_in_cpp and on_cpu and built_in,
+        "cpp_wrapper": wrapped,
         "cpp.min_chunk_size": chunk,
-        # jit has checked each argument's shape, and the executor passes only dense tensors.
-        "size_asserts": not on_cpu,
+        # jit has checked the inputs already. Other operators' results may have any strides.
+        "size_asserts": not wrapped,
     }
 
 
