@@ -24,6 +24,7 @@ use_environment() {
       --constraint constraints.txt --editable ".${extra:+[$extra]}" >&2) || exit
     # Written last, so that a failed or interrupted install is tried again.
     echo "$wanted" >"$stamp"
+    if [[ $extra == dev ]]; then cp "$stamp" "$venv/installed-test"; fi # The one includes the other.
   fi
   export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
 }
