@@ -71,7 +71,7 @@ def from_transformers(name):
             sizes = {"hidden_size": 3072, "intermediate_size": 12288, "num_attention_heads": 24}
             config = transformers.ViTConfig(**sizes, num_hidden_layers=24, num_labels=1000)
             module = transformers.ViTForImageClassification(config)
-            batch = {"pixel_values": torch.empty(64, 3, 224, 224), "labels": ids(64)}
+            batch = {"pixel_values": torch.empty(32, 3, 224, 224), "labels": ids(32)}
     model = ft.from_module(module)
     params = model.params
     optimizer = optim.adamw(1e-4)

@@ -28,8 +28,8 @@ from fntrainer.ir.requests import (
 )
 from fntrainer.sharding.mesh import Mesh
 
-# Candidates to lower: at least, at most once one fits, and at most.
-_FEWEST_TRIALS, _USUAL_TRIALS, _MOST_TRIALS = 2, 5, 8
+# Candidates to lower: at least, as a rule, and at most.
+_FEWEST_TRIALS, _USUAL_TRIALS, _MOST_TRIALS = 2, 4, 8
 _IMPROVED = 2
 _OUTLIER = 1.2  # Planned seconds over estimated ones.
 # How far the estimate may err against a candidate.
@@ -118,9 +118,10 @@ class _Trials:
 
     def _next(self) -> Candidate | None:
         fitting = self._fitting()
-        left = (x for x in self._search.candidates if x not in self._passed_over)
-        found = min(left, key=self._rank, default=None)
-        if not found or (fitting and len(self._tried) >= _USUAL_TRIALS):
+        left = [x for x in self._search.candidates if x not in self._passed_over]
+        if fitting and len(self._tried) >= _USUAL_TRIALS:  # No usual layout is crowded out.
+            left = [x for x in left if x.is_styled and self._is_new(x)]
+        if not (found := min(left, key=self._rank, default=None)):
             return None
         excess, seconds = self._rank(found)
         if not fitting:  # Once the smallest is known not to fit, more trials tell nothing.
@@ -137,10 +138,15 @@ class _Trials:
         telling = [x for x in ratios if ratios[x] < _OUTLIER and x.is_styled]
         unusual = [x for x in ratios if not x.is_styled and not candidate.is_styled]
         ratio = min((ratios[x] for x in self._alike(candidate) or unusual or telling), default=1.0)
-        roles = self._search.roles(candidate.patterns)
-        is_new = all(roles != self._search.roles(x.patterns) for x in self._tried)
+        if self._is_new(candidate):
+            ratio = (ratio if unusual else min(ratio, 1)) * _TIME_DOUBT
         excess = max(self._bytes(candidate) * _MEMORY_DOUBT - self._request.memory, 0)
-        return excess, candidate.cost.seconds * ratio * (_TIME_DOUBT if is_new else 1)
+        return excess, candidate.cost.seconds * ratio
+
+    def _is_new(self, candidate: Candidate) -> bool:
+        """Whether no layout that was lowered gives the axes the same roles."""
+        roles = self._search.roles(candidate.patterns)
+        return all(roles != self._search.roles(x.patterns) for x in self._tried)
 
     def _alike(self, candidate: Candidate) -> list[Candidate]:
         return [x for x in self._tried if x.patterns is candidate.patterns]
