@@ -11,6 +11,13 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 pytest_plugins = ["standin.plugin"]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if (usual := item.get_closest_marker("usual")) and item.callspec.id not in usual.args:
+            item.add_marker(pytest.mark.long)
+
+
 def pytest_collection_finish():
     """Spares the garbage collector from visiting torch's and transformers' objects again."""
     gc.freeze()

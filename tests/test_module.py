@@ -25,6 +25,7 @@ def by_backward(module, loss_of, key):
 
 
 @pytest.mark.parametrize("name", zoo.NAMES)
+@pytest.mark.usual("llama", "bert", "vit", "resnet")
 def test_transformers_models(name):
     step, args = zoo.build(name)
     module, batch = zoo.module_and_batch(name)

@@ -5,7 +5,6 @@ Batches have 8 examples, ragged padding and ignored labels. Dropout is on.
 
 import functools
 
-import pytest
 import torch
 import transformers as hf
 
@@ -124,12 +123,6 @@ _BUILDERS = {
     "resnet": _resnet,
 }
 NAMES = tuple(_BUILDERS)
-
-
-def only(*usual, of=NAMES):
-    """Parameters for a test, of which the others are marked `long`."""
-    return [x if x in usual else pytest.param(x, marks=pytest.mark.long) for x in of]
-
 
 # Llama and T5 normalise, and Llama and GPT-2 take their loss, in float32 whatever their dtype.
 TOLERANCE = dict.fromkeys(NAMES, 1e-11) | dict.fromkeys(("llama", "gpt2", "t5"), 2e-6)

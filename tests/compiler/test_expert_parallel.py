@@ -73,8 +73,7 @@ def check_even_and_lopsided_routes(example, train):
 @pytest.mark.parametrize(
     "name, dispatch",
     [
-        *((name, "static") for name in MESHES if name != "ep dp pp"),
-        pytest.param("ep dp pp", "static", marks=pytest.mark.long),
+        *((name, "static") for name in MESHES),
         ("ep=2", "ragged"),
         *(
             pytest.param(name, "ragged", marks=pytest.mark.long)
@@ -82,6 +81,7 @@ def check_even_and_lopsided_routes(example, train):
         ),
     ],
 )
+@pytest.mark.usual("ep=2-static", "ep tp-static", "ep pp-static", "ep=2-ragged")
 def test_simulated_ranks_equal_one_device(name, dispatch):
     check_even_and_lopsided_routes(case_for(MESHES[name]), lowered_on(name, dispatch).compile())
 
@@ -169,6 +169,7 @@ def test_overlap_hides_tokens_under_the_shared_experts(dispatch):
 
 
 @pytest.mark.parametrize("dispatch", WAYS)
+@pytest.mark.usual("static")
 def test_overlap_hides_tokens_under_the_paired_microbatch(dispatch):
     example = case(4, first_k_dense_replace=0, n_shared_experts=0, batch_size=16, length=4)
     chosen = *transforms({"ep"}, dispatch), pipeline("pp", 8, "dualpipev"), overlap()

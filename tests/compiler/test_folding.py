@@ -55,6 +55,7 @@ def work(lowered):
 
 @pytest.mark.filterwarnings("ignore::fntrainer.PerformanceWarning")
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.usual("alone", "fsdp", "own spec", "remat", "pipeline")
 def test_the_program_is_that_of_the_unfolded_step(name):
     (axes, transforms), trained = LAYOUTS[name], case(5)
     mesh = ft.Mesh("cpu", **axes).simulated()

@@ -137,6 +137,7 @@ def test_gathered_keys_and_values_are_gathered_again_in_backward():
         (shard(DP | TP, fsdp="dp"), [{"dp", "tp"}]),
     ],
 )
+@pytest.mark.usual("split0-axes0", "split2-axes2")
 def test_the_gradient_norm_takes_one_small_collective(split, axes):
     records = [x for x in lower(split, dp=2, tp=2).collectives() if x.phase == "update"]
     assert [set(record.axes) for record in records] == axes

@@ -197,6 +197,7 @@ def test_yarns_tables_tell_positions_apart_in_bfloat16():
     assert (narrow - wide).abs().max() < 0.01
 
 
+@pytest.mark.long
 def test_dp_and_tp_equal_one_device_and_no_op_falls_back():
     specs = {"params": deepseek_v3.tensor_parallel("tp"), "batch": P("dp")}
     lowered = case().assert_matches(shard(specs), mesh=ft.Mesh("cpu", dp=2, tp=2).simulated())

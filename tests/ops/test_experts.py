@@ -84,6 +84,7 @@ def test_values_and_gradients_equal_a_loop(route, dtype, tol, new_memory_is_nan)
 
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("dispatch", WAYS)
+@pytest.mark.usual("ragged-2", "static-4")
 def test_exchanged_tokens_give_one_devices_gradients(dispatch, ranks, new_memory_is_nan):
     train = eager_jit(step, split(dispatch), mesh=ft.Mesh(ep=ranks).simulated())
     for chosen in ROUTES.values():

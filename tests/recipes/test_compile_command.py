@@ -56,6 +56,7 @@ def test_ranks_compile_nothing_from_a_copied_folder(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("layout", [["precision=bf16"], ["mesh.dp=2", "mesh.simulated=true"]])
+@pytest.mark.usual("layout0")
 def test_it_serves_a_run_in_one_process_too(layout):
     overrides = [*QUICK, "out=run", "steps=1", "lora.rank=2", *layout]
     assert main(["compile", "tiny", *overrides]) == 0

@@ -86,6 +86,7 @@ def test_a_run_killed_at_random_ends_as_an_unbroken_one(kills, layout, others):
 
 @pytest.mark.ranks
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["int", "term"])
+@pytest.mark.usual("term")
 def test_a_signal_to_the_launcher_makes_its_ranks_save(number):
     keys = ["out=run", "steps=1e6", "checkpoint.every=1e6", *FSDP.split()]
     with started("fntrainer", "train", "tiny", *QUICK, *keys) as process:

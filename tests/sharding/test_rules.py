@@ -193,6 +193,7 @@ def test_a_case_matches_one_device_on_a_random_layout(name):
 
 
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.usual("0", "1")
 def test_collectives_and_carries_of_one_axis_split_along_the_next(seed):
     def step(w, batch):
         hidden = ft.tag(ft.tag(batch @ w, "first").tanh(), "second")

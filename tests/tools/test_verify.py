@@ -123,6 +123,7 @@ def llama_step(dtype):
     ],
     ids=["fsdp-microbatch", "cp-tp"],
 )
+@pytest.mark.usual("cp-tp-torch.bfloat16", "fsdp-microbatch-torch.float32")
 def test_rounding_raises_no_alarm(dtype, axes, transforms):
     step, args = llama_step(dtype)
     train = eager_jit(step, *transforms, mesh=mesh(**axes), donate_argnums=(0, 1))

@@ -147,7 +147,8 @@ def test_it_composes_with_the_other_transforms():
     assert trials(lowered)[0].roles.startswith("x: ") and "unused" not in trials(lowered)[0].roles
 
 
-@pytest.mark.parametrize("name", zoo.only("llama", "resnet"))
+@pytest.mark.parametrize("name", zoo.NAMES)
+@pytest.mark.usual("llama", "resnet")
 def test_transformers_models_keep_their_gradients(name):
     args, expected, lower = zoo.shared(name)
     lowered = lower(auto_shard(NO_LATENCY), mesh=simulated(x=2))

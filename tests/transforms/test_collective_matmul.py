@@ -58,6 +58,7 @@ def test_results_and_bytes_are_exactly_the_same(rows, more):
     assert sum(x.bytes for x in after) == sum(x.bytes for x in before)
 
 
+@pytest.mark.long
 def test_it_halves_the_planned_exposed_traffic_of_a_70b_layer():
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
     config = llama.Config(vocab_size=256, num_hidden_layers=2, num_key_value_heads=8, **sizes)

@@ -79,6 +79,7 @@ def check(transforms, mesh, backend="eager", layers=2):
 
 
 @pytest.mark.parametrize("seed", seeds(5, 24))
+@pytest.mark.usual("0", "2", "4")
 def test_random_transforms_on_a_random_mesh(seed):
     transforms, mesh = draw(random.Random(seed))
     check(transforms, mesh.simulated())

@@ -47,6 +47,7 @@ TP = shard({"params": llama.tensor_parallel("tp")})
     ],
     ids=["alone", "microbatch", "fsdp", "uneven fsdp", "zero1", "tp"],
 )
+@pytest.mark.usual("alone", "microbatch", "fsdp", "tp")
 def test_a_safe_step_is_one_capture_with_its_optimizer_and_collectives(sizes, transforms):
     whole = cudagraph(whole=True)
     lowered = llama_case.assert_matches(*transforms, whole, mesh=mesh(**sizes))
@@ -66,6 +67,7 @@ def test_a_safe_step_is_one_capture_with_its_optimizer_and_collectives(sizes, tr
     ],
     ids=["1f1b", "zbv", "dualpipev fsdp", "dualpipev tp", "place"],
 )
+@pytest.mark.usual("1f1b", "dualpipev fsdp", "place")
 def test_stages_replay_and_their_transfers_stay_outside(sizes, transforms):
     lowered = llama_case.assert_matches(*transforms, cudagraph(), mesh=mesh(**sizes))
     for rank in (0, mesh(**sizes).size - 1):
@@ -74,6 +76,7 @@ def test_stages_replay_and_their_transfers_stay_outside(sizes, transforms):
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "zb_h1", "interleaved", "zbv", "dualpipev"])
+@pytest.mark.usual("1f1b", "zbv")
 def test_graphs_are_captured_for_each_slot_and_not_for_each_microbatch(schedule):
     counts = []
     for microbatches in (24, 48):

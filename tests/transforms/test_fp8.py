@@ -139,6 +139,12 @@ def on_one_device(scaling):
     ("name", "scaling"),
     [*((name, "tensorwise") for name in LAYOUTS), ("fsdp microbatch remat", "rowwise")],
 )
+@pytest.mark.usual(
+    "fsdp tp-tensorwise",
+    "pipeline fsdp-tensorwise",
+    "capture-tensorwise",
+    "fsdp microbatch remat-rowwise",
+)
 def test_a_split_step_rounds_as_one_device_does(name, scaling):
     axes, transforms = LAYOUTS[name]
     mesh = ft.Mesh("cpu", **axes).simulated()

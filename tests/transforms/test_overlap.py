@@ -58,6 +58,9 @@ def covers(stage):
 
 @pytest.mark.parametrize("bucket_bytes", [0, WHOLE])
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.usual(
+    "dp-4194304", "fsdp-0", "fsdp microbatched-4194304", "zero1-0", "fsdp tp-4194304", "1f1b fsdp-0"
+)
 def test_results_and_bytes_are_unchanged_and_memory_is_bounded(name, bucket_bytes, monkeypatch):
     # The bound is on the program's buffers. The communicator's copy of a bucket comes on top.
     monkeypatch.setattr("fntrainer.cost.footprint._packed", lambda start: 0)

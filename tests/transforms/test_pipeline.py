@@ -52,11 +52,13 @@ def mlp(depth=4, width=6):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.usual("gpipe-2", "1f1b-4", "interleaved-2", "zb_h1-2", "zbv-2", "dualpipev-2")
 def test_every_schedule_equals_one_device(schedule, ranks):
     case(ranks).assert_matches(pipeline("pp", 2 * ranks, schedule), mesh=simulated(pp=ranks))
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.usual("1f1b", "zbv", "dualpipev")
 def test_every_schedule_with_fsdp_and_tensor_parallelism(schedule):
     layout = shard({"batch": P("dp")} | TP, fsdp="dp")
     case(2).assert_matches(pipeline("pp", 4, schedule), layout, mesh=simulated(pp=2, dp=2, tp=2))
@@ -73,6 +75,7 @@ def test_every_schedule_with_fsdp_and_tensor_parallelism(schedule):
     ],
     ids=["dp", "zero1", "hsdp", "sequence", "context"],
 )
+@pytest.mark.usual("zero1", "sequence", "context")
 def test_other_layouts_compose(axes, layout):
     case(2).assert_matches(layout, pipeline("pp", 2, "zbv"), mesh=simulated(**axes, pp=2))
 
@@ -93,7 +96,8 @@ def test_any_number_of_microbatches(schedule, microbatches):
     assert_trees_close(ft.device_get(train(*args)), step(*args))
 
 
-@pytest.mark.parametrize("name", zoo.only("llama", "gpt2", "vit", of=zoo.NAMES[:-1]))
+@pytest.mark.parametrize("name", [name for name in zoo.NAMES if name != "resnet"])
+@pytest.mark.usual("llama", "gpt2", "vit")
 def test_transformers_models_are_pipelined_unedited(name):
     args, expected, lower = zoo.shared(name)
     lowered = lower(pipeline("pp", 4, "dualpipev"), mesh=simulated(pp=2))
@@ -204,6 +208,7 @@ def test_each_stage_initialises_only_its_own_state():
     ],
     ids=["muon", "skip_nonfinite", "freeze"],
 )
+@pytest.mark.usual("skip_nonfinite", "freeze")
 def test_other_optimizers_send_no_weights(optimizer):
     lowered = case(2, optimizer=optimizer).assert_matches(
         pipeline("pp", 2, "zbv"), mesh=simulated(pp=2)

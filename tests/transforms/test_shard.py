@@ -43,6 +43,20 @@ def simulated(**axes):
 
 @pytest.mark.parametrize("microbatches", [1, 2])
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.usual(
+    "dp-1",
+    "fsdp-1",
+    "fsdp-2",
+    "hsdp-1",
+    "zero1-2",
+    "tp-1",
+    "sp-2",
+    "vocabulary-1",
+    "cp-2",
+    "cp_uneven-1",
+    "zero1_tp-2",
+    "all_on_16-2",
+)
 def test_layout_matches_one_device(name, microbatches):
     axes, split = LAYOUTS[name]
     llama_case.assert_matches(split, microbatch(microbatches), mesh=simulated(**axes), layers=1)
@@ -59,6 +73,7 @@ def test_results_that_are_fed_back_keep_their_layout_and_compile_nothing():
 
 
 @pytest.mark.parametrize("batch_size", [5, 2])
+@pytest.mark.usual("2")
 def test_a_batch_that_is_short_or_smaller_than_the_mesh(batch_size):
     case = llama_case.case(1, batch_size=batch_size)
     case.assert_matches(shard(DP, fsdp="dp"), mesh=simulated(dp=3))
@@ -128,7 +143,8 @@ def test_counts_stay_exact():
     assert eager_jit(accuracy, shard(DP), mesh=simulated(dp=7))(torch.ones(7)) == 1
 
 
-@pytest.mark.parametrize("name", zoo.only("llama", "bert", "resnet"))
+@pytest.mark.parametrize("name", zoo.NAMES)
+@pytest.mark.usual("llama", "bert", "resnet")
 def test_transformers_models_match_under_fsdp_and_microbatch(name):
     args, expected, lower = zoo.shared(name)
 
