@@ -70,17 +70,8 @@ def check_even_and_lopsided_routes(example, train):
     assert_trees_close(ft.device_get(train(*state, example.batches[0])), expected, 1e-9)
 
 
-@pytest.mark.parametrize(
-    "name, dispatch",
-    [
-        *((name, "static") for name in MESHES),
-        ("ep=2", "ragged"),
-        *(
-            pytest.param(name, "ragged", marks=pytest.mark.long)
-            for name in ("ep=4", "ep dp", "ep tp", "ep dp pp")
-        ),
-    ],
-)
+@pytest.mark.parametrize("dispatch", WAYS)
+@pytest.mark.parametrize("name", MESHES)
 @pytest.mark.usual("ep=2-static", "ep tp-static", "ep pp-static", "ep=2-ragged")
 def test_simulated_ranks_equal_one_device(name, dispatch):
     check_even_and_lopsided_routes(case_for(MESHES[name]), lowered_on(name, dispatch).compile())
