@@ -35,8 +35,8 @@ PRINTED = {
     "debugging": "running_sum",
     "extending": "all_reduce(_to_copy",
     "launching": "[21, 21]",
+    "pipelines": "bubble",
     "planning": "Estimates for step on 16 x A100",
-    "schedules": "bubble",
 }
 COMPUTED = {
     "optimizers": lambda names: names["eval_params"]["w"],
@@ -64,8 +64,18 @@ def test_examples_run(page, capsys, monkeypatch):
         assert COMPUTED.get(page.stem, lambda names: names["loss"])(names).isfinite().all()
 
 
-def test_links_lead_to_files():
+def prose_of(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def anchors_of(page):
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+def test_links_lead_to_files_and_headings():
     for page in PAGES:
-        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
-        for target in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose_of(page)):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name} links to {name}"
+            assert not anchor or anchor in anchors_of(target), f"{page.name}: {name}#{anchor}"

@@ -143,7 +143,7 @@ def test_two_nodes_restart_after_one_rank_is_signalled_and_one_killed():
 @pytest.mark.ranks
 @pytest.mark.timeout(1200)
 def test_an_elastic_run_takes_in_a_second_node(monkeypatch):
-    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # As docs/nodes.md says.
+    monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # As the manual says.
     keys = ["steps=400", "log_every=10", "optimizer.learning_rate=1e-4"]
     assert train(*keys, "out=unbroken") == 0
     keys += ["mesh.dp=${oc.env:WORLD_SIZE}", "parallel.state=fsdp"]
