@@ -1,7 +1,8 @@
-// A float32 matmul for AVX2. matmul.py says when it is used, and keeps to the shapes that it takes:
-// the result's columns are a multiple of 16. Operands may have any strides.
+// A float32 matmul for AVX2 and AVX-512. matmul.py says when it is used, and keeps to the shapes
+// that it takes: the result's columns are a multiple of 16. Operands may have any strides.
 //
-// Each element is summed in one order, whatever the number of threads, rows or columns.
+// Each element is summed in one order, whatever the vectors' width or the number of threads, rows
+// or columns.
 
 #include <immintrin.h>
 #include <omp.h>
@@ -12,8 +13,17 @@ namespace {
 
 using Index = int64_t;
 
-// A tile of the result fills 12 of the 16 registers.
-constexpr int ROWS = 6, COLUMNS = 16;
+// A tile of the result fills three quarters of the registers.
+#ifdef __AVX512F__
+using Vector = __m512;
+#define VECTOR(op) _mm512_##op##_ps
+constexpr int COLUMNS = 64;
+#else
+using Vector = __m256;
+#define VECTOR(op) _mm256_##op##_ps
+constexpr int COLUMNS = 16;
+#endif
+constexpr int ROWS = 6, LANES = sizeof(Vector) / sizeof(float), UNIT = 16;
 // A packed block of the right operand stays in the L2 cache.
 constexpr Index DEPTH = 128, WIDTH = 384;
 // A transposed left operand is copied in bands of so many rows, once it outgrows the L1 cache.
@@ -54,7 +64,7 @@ void pack_transposed(Matrix b, float* to) {
   _mm256_store_ps(to + 3 * COLUMNS, _mm256_shuffle_ps(high, high2, 0xEE));
 }
 
-// Lays a block out as dense panels of [depth, COLUMNS].
+// Lays a block out as dense panels of [depth, COLUMNS]. The last may be only partly filled.
 void pack(Matrix b, Index depth, Index width, float* panels) {
   auto place = [=](Index k, Index j) {
     return panels + (j / COLUMNS * depth + k) * COLUMNS + j % COLUMNS;
@@ -62,8 +72,8 @@ void pack(Matrix b, Index depth, Index width, float* panels) {
   Index done = b.across == 1 ? depth : b.down == 1 ? depth / 4 * 4 : 0;
   if (b.across == 1) {
     for (Index k = 0; k < done; k++)
-      for (Index j = 0; j < width; j += COLUMNS)
-        memcpy(place(k, j), b.from(k, j).data, COLUMNS * sizeof(float));
+      for (Index j = 0; j < width; j += UNIT)
+        memcpy(place(k, j), b.from(k, j).data, UNIT * sizeof(float));
   } else {
     for (Index j = 0; j < width; j += 8)
       for (Index k = 0; k < done; k += 4) pack_transposed(b.from(k, j), place(k, j));
@@ -72,33 +82,44 @@ void pack(Matrix b, Index depth, Index width, float* panels) {
     for (Index j = 0; j < width; j++) *place(k, j) = *b.from(k, j).data;
 }
 
-template <int rows>
-void multiply_strip(Matrix a, const float* b, Matrix c, Index depth, Index width, bool add) {
-  for (Index j = 0; j < width; j += COLUMNS) {
-    __m256 left[rows], right[rows];
-#pragma GCC unroll 6
-    for (int i = 0; i < rows; i++) {
-      left[i] = right[i] = _mm256_setzero_ps();
-      _mm_prefetch(c.data + i * c.down + j, _MM_HINT_T0);
-    }
-    const float* column = a.data;
+template <int rows, int columns>
+void multiply_tile(Matrix a, const float* b, Matrix c, Index depth, bool add) {
+  constexpr int vectors = columns / LANES;
+  Vector sums[rows][vectors], parts[vectors];
+#pragma GCC unroll 24
+  for (int x = 0; x < rows * vectors; x++) {
+    int i = x / vectors, j = x % vectors;
+    sums[i][j] = VECTOR(setzero)();
+    if (j * LANES % UNIT == 0) _mm_prefetch(c.data + i * c.down + j * LANES, _MM_HINT_T0);
+  }
+  const float* column = a.data;
 #pragma GCC unroll 4
-    for (Index k = 0; k < depth; k++, b += COLUMNS, column += a.across) {
-      __m256 first = _mm256_load_ps(b), second = _mm256_load_ps(b + 8);
-#pragma GCC unroll 6
-      for (int i = 0; i < rows; i++) {
-        __m256 factor = _mm256_broadcast_ss(column + i * a.down);
-        left[i] = _mm256_fmadd_ps(factor, first, left[i]);
-        right[i] = _mm256_fmadd_ps(factor, second, right[i]);
-      }
-    }
-#pragma GCC unroll 6
-    for (int i = 0; i < rows; i++) {
-      float* row = c.data + i * c.down + j;
-      _mm256_storeu_ps(row, add ? left[i] + _mm256_loadu_ps(row) : left[i]);
-      _mm256_storeu_ps(row + 8, add ? right[i] + _mm256_loadu_ps(row + 8) : right[i]);
+  for (Index k = 0; k < depth; k++, b += COLUMNS, column += a.across) {
+#pragma GCC unroll 4
+    for (int j = 0; j < vectors; j++) parts[j] = VECTOR(load)(b + j * LANES);
+#pragma GCC unroll 24
+    for (int x = 0; x < rows * vectors; x++) {
+      int i = x / vectors, j = x % vectors;
+      sums[i][j] = VECTOR(fmadd)(VECTOR(set1)(column[i * a.down]), parts[j], sums[i][j]);
     }
   }
+#pragma GCC unroll 24
+  for (int x = 0; x < rows * vectors; x++) {
+    int i = x / vectors, j = x % vectors;
+    float* to = c.data + i * c.down + j * LANES;
+    VECTOR(storeu)(to, add ? sums[i][j] + VECTOR(loadu)(to) : sums[i][j]);
+  }
+}
+
+// Whole tiles, and then a narrower one for the columns that are left.
+template <int rows, int columns = COLUMNS>
+void multiply_strip(Matrix a, const float* b, Matrix c, Index depth, Index width, bool add) {
+  Index j = 0;
+  for (; j + columns <= width; j += columns)
+    multiply_tile<rows, columns>(a, b + j * depth, c.from(0, j), depth, add);
+  if constexpr (columns > UNIT)
+    if (j < width)
+      multiply_strip<rows, columns - UNIT>(a, b + j * depth, c.from(0, j), depth, width - j, add);
 }
 
 constexpr decltype(&multiply_strip<1>) STRIPS[ROWS] = {multiply_strip<1>, multiply_strip<2>,
@@ -147,7 +168,7 @@ void fntrainer_matmul(float* result, Matrix a, Matrix b, Index m, Index n, Index
 #pragma omp parallel num_threads(threads)
   {
     // Each thread reads the whole of one operand, so the larger is split.
-    Index total = n > m ? n : m, unit = n > m ? COLUMNS : 8, units = (total + unit - 1) / unit;
+    Index total = n > m ? n : m, unit = n > m ? UNIT : 8, units = (total + unit - 1) / unit;
     Index start = share(units, 0) * unit, end = smaller(share(units, 1) * unit, total);
     if (n > m) multiply(a, b.from(0, start), c.from(0, start), m, end - start, k);
     else multiply(a.from(start, 0), b, c.from(start, 0), end - start, n, k);

@@ -54,7 +54,7 @@ def _suits(left: Tensor, right: Tensor, *sizes: int) -> bool:
     return (
         left.is_cpu
         and left.dtype == right.dtype == torch.float32
-        and min(sizes) >= 16
+        and min(sizes) >= 8
         and sizes[-1] % 16 == 0
         and torch.get_num_threads() <= _MOST_THREADS
     )
