@@ -190,3 +190,14 @@ def test_a_bad_index_raises_as_it_does_eagerly():
     with pytest.raises(RuntimeError, match="negative power"):
         jitted(table, good, -1)
     assert_trees_close(jitted(table, good, 1), fn(table, good, 1))
+
+
+@pytest.mark.compiled
+def test_masks_are_stored_and_loaded_as_booleans_up_to_the_last():
+    def fn(x, mask):
+        return x > 0, torch.where(mask, x, -x)
+
+    x = randn(3, 37, dtype=torch.float32)
+    found, expected = ft.jit(fn)(x, x.flip(1) > 0), fn(x, x.flip(1) > 0)
+    assert torch.equal(found[0].view(torch.uint8), expected[0].view(torch.uint8))
+    assert torch.equal(found[1], expected[1])

@@ -47,7 +47,7 @@ class Code:
     """
 
     def __init__(self, source: str, entry: str | None = None, group: Hashable = None) -> None:
-        facts = source, _inductor_api.configuration("cpp."), disk_cache.processor()
+        facts = source, _header(), _inductor_api.configuration("cpp."), disk_cache.processor()
         self.source, self.entry, self.name = source, entry, f"code_{disk_cache.digest(*facts)[:40]}"
         self._loaded = load(self.name, entry)
         self._batch: Future[None] | None = None
@@ -169,7 +169,7 @@ def _compile(text: str, flags: Sequence[str], codes: Sequence[Code]) -> None:
 
 def _precompiled(toolchain: Toolchain) -> list[str]:
     """The flags that bring in the headers. They are too large to keep in the cache folder."""
-    header = Path(_inductor_api.scratch_folder(), f"{disk_cache.digest(toolchain)}.h")
+    header = Path(_inductor_api.scratch_folder(), f"{disk_cache.digest(toolchain, _header())}.h")
     built, partial = header.with_suffix(".h.gch"), header.with_suffix(f".{os.getpid()}.partial")
     try:
         header.parent.mkdir(parents=True, exist_ok=True)
@@ -178,12 +178,18 @@ def _precompiled(toolchain: Toolchain) -> list[str]:
             if not (built.exists() and header.exists()):
                 for abandoned in header.parent.glob(f"{header.stem}.*.partial"):
                     abandoned.unlink()
-                header.write_text("".join(f"#include <{x}>\n" for x in _inductor_api.HEADERS))
+                header.write_text(_header())
                 _run(toolchain.header(str(header), str(partial)), header.parent)
                 partial.replace(built)
     except (OSError, Error):
         return []
     return ["-include", str(header)]
+
+
+@functools.cache
+def _header() -> str:
+    includes = "".join(f"#include <{x}>\n" for x in _inductor_api.HEADERS)
+    return includes + Path(__file__).with_name("masks.h").read_text()
 
 
 def _run(command: Sequence[str], folder: Path) -> None:
