@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 import fntrainer as ft
 from fntrainer import optim
+from fntrainer.compiler.lower.finish import has_slow_blas
 
 RATE, DECAY = 1e-3, 0.01
 
@@ -98,6 +99,14 @@ def torch_step(parameters: Any, backward: Callable[[], Tensor]) -> Callable[[], 
 def backward_of(loss: Tensor) -> Tensor:
     loss.backward()
     return loss
+
+
+def own_sides(name: str, make: Callable[..., Any], *args: Any, **options: Any) -> dict[str, Any]:
+    """A side of fntrainer's and, where it has a matmul kernel of its own, one with the peers'."""
+    sides = {name: make(*args, **options)}
+    if has_slow_blas():
+        sides[f"{name}, MKL's matmuls"] = make(*args, **options, without="cpu_matmul")
+    return sides
 
 
 class Trainer:

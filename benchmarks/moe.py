@@ -101,7 +101,7 @@ def main() -> None:
 
     # These are different models, so their losses are not compared.
     sides = {f"{count} experts": step for count, step in steps.items()}
-    seconds = race(sides, options.rounds, steps=1, same_losses=False)
+    seconds = race(sides, options.rounds, steps=1, equal_losses=0)
     fewest = statistics.median(next(iter(seconds.values())))
     print(f"\nfntrainer's median step, at top-{TOP_K} and {BATCH * LENGTH * TOP_K:,} rows a layer")
     for name, found in seconds.items():

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from model import SIZES, Size, Trainer, backward_of, build, cross_entropy, torch_step
+from model import SIZES, Size, Trainer, backward_of, build, cross_entropy, own_sides, torch_step
 from peak import matmul_peak, report_shares
 from timing import race, report
 from torch import Tensor
@@ -29,7 +29,7 @@ def main() -> None:
         sides = {
             "eager": peer(size, lambda fn: fn),
             "torch.compile": peer(size, lambda fn: torch.compile(fn, dynamic=False)),
-            "fntrainer": Trainer(size),
+            **own_sides("fntrainer", Trainer, size),
         }
         if importlib.util.find_spec("optax"):
             sides["JAX + optax"] = importlib.import_module("jax_model").jax_step(size)

@@ -2,8 +2,7 @@
 
 python benchmarks/other_models.py [qwen3] [bert] [vit] [resnet]
 
-Each keeps its configuration's default dropout, which only BERT has. Its sides then draw different
-masks, so their losses are not compared.
+Each keeps its configuration's default dropout, which only BERT has.
 """
 
 import sys
@@ -13,8 +12,8 @@ from typing import Any
 
 import torch
 import transformers
-from model import DECAY, RATE, backward_of, torch_step
-from timing import race, report
+from model import DECAY, RATE, backward_of, own_sides, torch_step
+from timing import WARM_UP, race, report
 from torch import Tensor, nn
 
 import fntrainer as ft
@@ -23,6 +22,8 @@ from fntrainer import optim
 Case = tuple[nn.Module, dict[str, Tensor]]
 WIDTHS = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4}
 VOCABULARY, TOKENS, CLASSES = 4096, (8, 128), 10
+# BERT's sides draw different masks. Adam magnifies ResNet's rounding, between the peers too.
+EQUAL_LOSSES = {"bert": 0, "resnet": 1}
 
 
 def text() -> dict[str, Tensor]:
@@ -73,7 +74,7 @@ def peer(name: str, wrap: Callable[[Any], Any]) -> Callable[[], Tensor]:
     return torch_step(module.parameters(), lambda: backward_of(loss(batch)))
 
 
-def ours(name: str) -> Callable[[], Tensor]:
+def ours(name: str, **options: Any) -> Callable[[], Tensor]:
     module, batch = build(name)
     model, optimizer = ft.from_module(module), optim.adamw(RATE, weight_decay=DECAY)
 
@@ -87,7 +88,7 @@ def ours(name: str) -> Callable[[], Tensor]:
         updates, opt_state = optimizer.update(grads, opt_state, params)
         return optim.apply_updates(params, updates), opt_state, buffers, value
 
-    train = ft.jit(step, donate_argnums=(0, 1, 2))
+    train = ft.jit(step, donate_argnums=(0, 1, 2), **options)
     state = [model.params, optimizer.init(model.params), model.buffers]
 
     def run() -> Tensor:
@@ -104,9 +105,10 @@ def main() -> None:
         sides = {
             "torch, eager": peer(name, lambda fn: fn),
             "torch.compile": peer(name, lambda fn: torch.compile(fn, dynamic=False)),
-            "fntrainer": ours(name),
+            **own_sides("fntrainer", ours, name),
         }
-        report(name, race(sides, rounds=15, steps=1, same_losses=name != "bert"), "torch")
+        equal_losses = EQUAL_LOSSES.get(name, WARM_UP)
+        report(name, race(sides, rounds=21, steps=1, equal_losses=equal_losses), "torch")
 
 
 if __name__ == "__main__":

@@ -12,11 +12,13 @@ WARM_UP = 3
 
 
 def race(
-    sides: Mapping[str, Callable[[], Tensor]], rounds: int, steps: int, same_losses: bool = True
+    sides: Mapping[str, Callable[[], Tensor]], rounds: int, steps: int, equal_losses: int = WARM_UP
 ) -> dict[str, list[float]]:
-    """Each side's seconds a step in each round. Raises if losses differ that should not."""
-    losses = {name: [float(step()) for _ in range(WARM_UP)] for name, step in sides.items()}
-    for name, found in losses.items() if same_losses else ():
+    """Each side's seconds a step in each round. Raises unless so many first losses agree."""
+    losses = {
+        name: [float(x()) for _ in range(WARM_UP)][:equal_losses] for name, x in sides.items()
+    }
+    for name, found in losses.items():
         expected = next(iter(losses.values()))
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=0, msg=f"{name}: {losses}")
     seconds: dict[str, list[float]] = {name: [] for name in sides}

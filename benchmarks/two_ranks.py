@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from model import SIZES, Llama, Trainer, backward_of, build, cross_entropy, torch_step
+from model import SIZES, Llama, Trainer, backward_of, build, cross_entropy, own_sides, torch_step
 from peak import matmul_peak, report_shares
 from timing import race, report
 from torch import Tensor, nn
@@ -51,7 +51,7 @@ def fsdp_sides() -> dict[str, Step]:
         "torch FSDP2 + compile": fsdp2(reshard=True),
         "torch FSDP2 + compile, no second gather": fsdp2(reshard=False),
         "fntrainer": Trainer(SIZE, layout, mesh=mesh),
-        "fntrainer + overlap": Trainer(SIZE, layout, overlap(), mesh=mesh),
+        **own_sides("fntrainer + overlap", Trainer, SIZE, layout, overlap(), mesh=mesh),
     }
 
 
@@ -88,7 +88,7 @@ def tp_sides() -> dict[str, Step]:
     return {
         "torch DTensor TP + compile": dtensor_tp(split_loss=False),
         "torch DTensor TP + compile, parallel loss": dtensor_tp(split_loss=True),
-        "fntrainer": Trainer(SIZE, layout, mesh=ft.Mesh("cpu", tp=2)),
+        **own_sides("fntrainer", Trainer, SIZE, layout, mesh=ft.Mesh("cpu", tp=2)),
     }
 
 
@@ -146,12 +146,10 @@ def pipeline_sides() -> dict[str, Step]:
         "torch ZBV": (pipelining.ScheduleZBVZeroBubble, quarters, [0, 1, 1, 0], False),
     }
     peers = {name: torch_pipeline(*options) for name, options in sides.items()}
-    return peers | {
-        f"fntrainer {name}": Trainer(
-            SIZE, pipeline("pp", MICROBATCHES, name), mesh=ft.Mesh("cpu", pp=2)
-        )
-        for name in ("1f1b", "zb_h1", "zbv")
-    }
+    for name in ("1f1b", "zbv"):
+        stages, mesh = pipeline("pp", MICROBATCHES, name), ft.Mesh("cpu", pp=2)
+        peers |= own_sides(f"fntrainer {name}", Trainer, SIZE, stages, mesh=mesh)
+    return peers
 
 
 WORK = {"fsdp": fsdp_sides, "tp": tp_sides, "pipeline": pipeline_sides}

@@ -13,6 +13,7 @@ from fntrainer.compiler.effects import return_effects
 from fntrainer.compiler.experts.expand import expand_experts
 from fntrainer.compiler.fold.fold import fold_layers
 from fntrainer.compiler.fold.unfold import unfold_layers
+from fntrainer.compiler.lower.channels_last import channels_last
 from fntrainer.compiler.lower.cheap_ops import recompute_cheap_ops
 from fntrainer.compiler.lower.checkpoints import recompute_checkpoints
 from fntrainer.compiler.lower.finish import assign_memory, cpu_matmul
@@ -77,6 +78,7 @@ PASSES: tuple[Pass | TransformPhase, ...] = (
     # ScheduledProgram: regions, and the instructions that call them and communicate.
     "schedule",
     "capture",
+    Pass(channels_last, optional=True),
     Pass(cpu_matmul, optional=True),
     Pass(assign_memory),
 )

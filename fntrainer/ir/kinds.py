@@ -20,6 +20,12 @@ FACTORIES = {aten.full.default, aten.arange.start_step}
 _FREE = set(map(id, VIEWS | FACTORIES))  # An operator's own hash is a call into Python.
 _CHECKS = {aten._assert_async.default, aten._assert_async.msg, aten._linalg_check_errors.default}
 _CHECKS |= {CHECK, PRINT}
+_ON_IMAGES = {
+    aten.convolution.default,
+    aten.convolution_backward.default,
+    aten.max_pool2d_with_indices.default,
+    aten.max_pool2d_with_indices_backward.default,
+}
 _UNTAGGED_POINTWISE = {
     aten._to_copy.default,
     aten.floor_divide.default,
@@ -35,6 +41,16 @@ def is_pointwise(target: Target) -> bool:
 def is_matmul(node: Node) -> bool:
     """Whether arithmetic outweighs memory traffic: convolutions, attention and experts count."""
     return traits_of(node.target).flops is not None
+
+
+def prefers_channels_last(node: Node) -> bool:
+    """Whether it is a CPU's convolution or pooling of images, which is fastest that way."""
+    is_on_images = node.target in _ON_IMAGES and not is_dynamic(node)
+    return is_on_images and suits_channels_last(value_of(node.all_input_nodes[0]))
+
+
+def suits_channels_last(x: torch.Tensor) -> bool:
+    return x.is_cpu and x.ndim == 4 and x.dtype in (torch.float32, torch.bfloat16)
 
 
 def is_ragged(node: Node) -> bool:

@@ -15,8 +15,7 @@ from fntrainer.ir.values import value_of
 
 def cpu_matmul(program: ScheduledProgram) -> ScheduledProgram:
     """Lets compiled float32 matmuls take the project's own kernel, where that beats MKL's."""
-    for_gpus = program.mesh is not None and program.mesh.device != "cpu"
-    if program.backend == "eager" or for_gpus or not has_slow_blas():
+    if not compiles_for_cpu(program) or not has_slow_blas():
         return program
 
     @functools.cache
@@ -25,6 +24,11 @@ def cpu_matmul(program: ScheduledProgram) -> ScheduledProgram:
         return dataclasses.replace(region, cpu_matmul=True) if suits else region
 
     return program.map_stages(lambda stage: stage.map_regions(mark))
+
+
+def compiles_for_cpu(program: ScheduledProgram) -> bool:
+    """A plan for GPUs may have been traced on CPU values, so the mesh is asked too."""
+    return program.backend != "eager" and (program.mesh is None or program.mesh.device == "cpu")
 
 
 def _may_suit(result: object) -> bool:
@@ -36,10 +40,10 @@ def _may_suit(result: object) -> bool:
 
 @functools.cache
 def has_slow_blas() -> bool:
-    """MKL is tuned for Intel. On AMD's AVX2 processors, oneDNN and OpenBLAS were no faster."""
+    """MKL is tuned for Intel, and leaves out AVX-512 on AMD. oneDNN is slow on small sizes."""
     description = Path("/proc/cpuinfo")
     is_amd = description.exists() and "AuthenticAMD" in description.read_text()
-    return is_amd and torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return is_amd and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
 def assign_memory(program: ScheduledProgram) -> ScheduledProgram:

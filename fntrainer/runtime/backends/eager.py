@@ -31,7 +31,7 @@ _ANY_STRIDES = {
 }
 
 
-def runnable(region: Graph, reuses: Reuses) -> GraphModule:
+def runnable(region: Graph, reuses: Reuses, channels_last: bool = False) -> GraphModule:
     """The region, with dense and unshared outputs, and with `reuses` written into their inputs."""
     graph = Graph()
     env: dict[Node, Node] = {}
@@ -41,10 +41,20 @@ def runnable(region: Graph, reuses: Reuses) -> GraphModule:
             return env[node]
         return graph.call_function(aten.contiguous.default, (env[node],))
 
+    def as_image(node: Node) -> Node:
+        layout: dict[str, Any] = {"memory_format": torch.channels_last}
+        if value_of(node).ndim != 4:
+            return dense(node)
+        return graph.call_function(aten.contiguous.default, (env[node],), layout)
+
     for node in region.nodes:
         if node.op != "output":
-            tolerant = node.target in _ANY_STRIDES or kinds.is_pointwise(node.target)
-            args, kwargs = map_arg((node.args, node.kwargs), env.__getitem__ if tolerant else dense)
+            operand: Callable[[Node], Node] = dense
+            if node.target in _ANY_STRIDES or kinds.is_pointwise(node.target):
+                operand = env.__getitem__
+            elif channels_last and kinds.prefers_channels_last(node):
+                operand = as_image
+            args, kwargs = map_arg((node.args, node.kwargs), operand)
             env[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
     outputs, seen = [], set()
     for node in outputs_of(region):

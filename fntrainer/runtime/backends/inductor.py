@@ -19,7 +19,7 @@ from fntrainer.ir.instructions import Region
 from fntrainer.ir.origin import Origin, inherited_origin
 from fntrainer.ir.primitives import Codegen, kernels_for
 from fntrainer.ir.values import value_of
-from fntrainer.runtime.backends import _inductor_api, cpp, kernel_cache, matmul, products
+from fntrainer.runtime.backends import _inductor_api, cpp, kernel_cache, matmul, pooling, products
 from fntrainer.runtime.backends.eager import Kernel, Reuses, runnable
 from fntrainer.runtime.backends.guards import Guarded, raising
 
@@ -63,7 +63,7 @@ def generate(
         with mode:
             values = map(value_of, inputs_of(region.graph))
             inputs = [torch.empty(v.shape, dtype=v.dtype, device=v.device) for v in values]
-            guarded = Guarded(runnable(region.graph, reuses))
+            guarded = Guarded(runnable(region.graph, reuses, channels_last=True))
             with _labelled(guarded.graph, region.graph):
                 module = make_fx(
                     lambda *xs: guarded.run(*xs), _decompositions(region.cpu_matmul), "fake"
@@ -158,5 +158,5 @@ def _options(graph: Graph, wrap_in_cpp: bool) -> dict[str, Any]:
 def _decompositions(cpu_matmul: bool) -> dict[Any, Any]:
     for op, formula in kernels_for(Codegen.ELEMENTWISE).items():
         _inductor_api.lower_by_element(op, formula)
-    found = _inductor_api.decompositions() | kernels_for(Codegen.TRACE)
+    found = pooling.preferred_in(_inductor_api.decompositions()) | kernels_for(Codegen.TRACE)
     return matmul.preferred_in(found) if cpu_matmul else found
