@@ -3,9 +3,10 @@
 python benchmarks/chat_finetune.py CHATS [--chats N] [--modes full lora] [--settings flattened ...]
 
 CHATS is any file that `data.path` takes. Every side trains on the same chats with the same labels,
-for as many steps, in float32, with the same AdamW, clipping and schedule. Each runs in a fresh
-process. Speed is in tokens that have a loss, after the steps that compile. Memory is the peak
-resident size, or on a GPU the peak that is allocated. It needs accelerate and peft.
+for as many steps, in float32, with the same AdamW, clipping and schedule. Each has a process
+of its own, of 4 to 10 GB, and they take their steps in turn. Speed is in tokens that have a loss,
+after the steps that compile. Memory is the peak resident size, or on a GPU the peak that is
+allocated. It needs accelerate and peft.
 """
 
 import argparse
@@ -27,6 +28,21 @@ SETTINGS = {
 }
 RATES = {"full": 5e-5, "lora": 5e-4}
 LORA_RANK, UNTIMED_STEPS, IGNORED = 8, 2, -100
+END_OF_TURN = "end of turn"
+
+
+class Turns:
+    """Times this process's steps, and lets the other sides take one each in between."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self._start = time.perf_counter()
+
+    def end_step(self) -> None:
+        self.seconds.append(time.perf_counter() - self._start)
+        print(END_OF_TURN, flush=True)
+        input()
+        self._start = time.perf_counter()
 
 
 def job_of(options: argparse.Namespace, mode: str, path: str, *keys: str):
@@ -86,7 +102,7 @@ def run_fntrainer(options: argparse.Namespace, mode: str) -> dict:
 
     from fntrainer.recipes.run.evaluate import Evaluator
 
-    job, ends, counts = own_job(options, mode), [], []
+    job, turns, counts = own_job(options, mode), Turns(), []
     state = job.initial_state()
     if mode == "lora":  # The Trainer's adapters start from the same draws.
         torch.save({path: x["a"] for path, x in state[0].items()}, f"{options.work}/adapters.pt")
@@ -94,8 +110,8 @@ def run_fntrainer(options: argparse.Namespace, mode: str) -> dict:
         *state, metrics = job.step(*state, batch := job.batch(step), *job.frozen)
         metrics["loss"].item()
         counts.append(int((batch["labels"] != IGNORED).sum()))
-        ends.append(time.perf_counter())
-    return figures(ends, counts) | {"loss": Evaluator(job).validation_loss(state[0])}
+        turns.end_step()
+    return figures(turns, counts) | {"loss": Evaluator(job).validation_loss(state[0])}
 
 
 def run_trainer(options: argparse.Namespace, mode: str, setting: str) -> dict:
@@ -114,7 +130,7 @@ def run_trainer(options: argparse.Namespace, mode: str, setting: str) -> dict:
             name = f".{path.removesuffix('.weight')}.lora_A.default.weight"
             (factor,) = (x for key, x in model.named_parameters() if key.endswith(name))
             factor.data.copy_(start)
-    ends, counts = [], [0]
+    turns, counts = Turns(), [0]
 
     class Counting(transformers.Trainer):
         def training_step(self, model, inputs, *args, **kwargs):
@@ -125,7 +141,7 @@ def run_trainer(options: argparse.Namespace, mode: str, setting: str) -> dict:
         def on_step_end(self, *args, **kwargs):
             if torch.cuda.is_available():
                 torch.cuda.synchronize()
-            ends.append(time.perf_counter())
+            turns.end_step()
             counts.append(0)
 
     data, collate, batching = batches_for(setting, parts, options)
@@ -143,7 +159,7 @@ def run_trainer(options: argparse.Namespace, mode: str, setting: str) -> dict:
         **batching,
     )
     Counting(model, arguments, collate, data, callbacks=[Clock()]).train()
-    found, total, count = figures(ends, counts[:-1]), 0.0, 0
+    found, total, count = figures(turns, counts[:-1]), 0.0, 0
     with torch.no_grad():
         for chat in parts["validation"]:
             inputs = {name: torch.tensor([x], device=model.device) for name, x in chat.items()}
@@ -183,26 +199,40 @@ def batches_for(setting: str, parts: dict, options: argparse.Namespace) -> tuple
     return parts["training"], collate, batching
 
 
-def figures(ends: list[float], counts: list[int]) -> dict:
+def figures(turns: Turns, counts: list[int]) -> dict:
     import torch
 
     # Unlike getrusage, this does not inherit the parent's peak.
     peak = int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]) * 1024
     peak = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak
-    rate = sum(counts[UNTIMED_STEPS:]) / (ends[-1] - ends[UNTIMED_STEPS - 1])
+    rate = sum(counts[UNTIMED_STEPS:]) / sum(turns.seconds[UNTIMED_STEPS:])
     return {"rate": rate, "peak": peak, "tokens": sum(counts)}
 
 
-def in_fresh_process(work: str, *task: str) -> dict:
-    command = [sys.executable, __file__, *sys.argv[1:], "--work", work, "--task", *task]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"{' '.join(task)} failed:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+def in_turns(work: str, *tasks: list[str]) -> list[dict]:
+    """Each task's result. Only one process runs at a time, so all meet the same machine."""
+    command = [sys.executable, __file__, *sys.argv[1:], "--work", work, "--task"]
+    processes: dict[int, subprocess.Popen] = {}
+    results: dict[int, dict] = {}
+    while waiting := [index for index in range(len(tasks)) if index not in results]:
+        for index in waiting:
+            if index in processes:
+                print(file=processes[index].stdin, flush=True)
+            else:
+                pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+                processes[index] = subprocess.Popen([*command, *tasks[index]], text=True, **pipes)
+            for line in processes[index].stdout:
+                if line.strip() == END_OF_TURN:
+                    break
+            else:
+                if processes[index].wait():
+                    sys.exit(f"{' '.join(tasks[index])} failed.")
+                results[index] = json.loads(line)
+    return [results[index] for index in range(len(tasks))]
 
 
 def compare(options: argparse.Namespace, work: str) -> None:
-    found = in_fresh_process(work, "prepare")
+    (found,) = in_turns(work, ["prepare"])
     lengths, steps = found["lengths"], found["steps"]
     print(
         f"{len(lengths)} chats of {lengths[0]} to {lengths[-1]} tokens, with a median of "
@@ -211,10 +241,10 @@ def compare(options: argparse.Namespace, work: str) -> None:
     if steps <= UNTIMED_STEPS:
         sys.exit("That leaves no step to time. Give more chats, or raise --epochs.")
     for mode in options.modes:
+        names = ["fntrainer", *options.settings]
+        sides = dict(zip(names, in_turns(work, *([mode, x] for x in names)), strict=True))
         print(f"\n{mode:14}{'trained tokens':>16}{'a second':>10}{'peak MiB':>10}{'val loss':>10}")
-        sides = {}
-        for side in ["fntrainer", *options.settings]:
-            x = sides[side] = in_fresh_process(work, mode, side)
+        for side, x in sides.items():
             row = f"{x['tokens']:16,}{x['rate']:10,.0f}{x['peak'] / 2**20:10,.0f}{x['loss']:10.4f}"
             print(f"  {side:12}{row}", flush=True)
         ours, best = sides.pop("fntrainer"), max(sides, key=lambda side: sides[side]["rate"])

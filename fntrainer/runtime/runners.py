@@ -158,7 +158,7 @@ class _RealRank(_BaseRunner):
         super().__init__(program)
         self._world = world = join(self.mesh.size, self.mesh.device)
         agreement.check_program(self.program, world)
-        self._communicator = DistributedRank(world, self.mesh, channels(self.program))
+        self._communicator = DistributedRank(world, self.mesh, channels(program), program.axis)
         for placement in self.program.outputs:
             if not placement.is_replicated:
                 dtensors.container(placement, world)

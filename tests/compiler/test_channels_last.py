@@ -62,7 +62,7 @@ def test_results_stay_under_each_transform(name):
 
     transforms, axes = TRANSFORMS[name]
     lowered = ft.jit(step, *transforms, mesh=ft.Mesh("cpu", **axes).simulated()).lower(*arguments())
-    assert ("6, 7, 5]" in lowered.as_text()) == (name != "capture")
+    assert ("6, 7, 3]" in lowered.as_text()) == (name != "capture")
     found = run_here(lowered._program, ft.tree.leaves(arguments()), op_by_op)
     assert_trees_close(found, ft.tree.leaves(step(*arguments())), 1e-5)
 

@@ -2,6 +2,9 @@
 
 import functools
 import itertools
+import os
+import random
+import time
 from unittest import mock
 
 import llama_case
@@ -16,6 +19,7 @@ from fntrainer.ir import messages
 from fntrainer.ir.instructions import Start
 from fntrainer.ir.origin import Origin
 from fntrainer.models import llama
+from fntrainer.runtime.distributed import shared_memory
 from fntrainer.runtime.distributed.communicator import DistributedRank
 from fntrainer.runtime.distributed.shape_exchange import shape_exchange
 from fntrainer.runtime.distributed.world import join
@@ -179,14 +183,14 @@ def flags_and_nans_survive_reductions():
 
 
 def collectives_agree_with_their_definitions():
-    """Both by gloo's pairwise exchanges and by the calls that NCCL gets."""
+    """By pairwise exchanges, through gloo and shared memory, and by the calls that NCCL gets."""
     mesh, rank = mesh_of(a=2, b=2), dist.get_rank()
     communicator = DistributedRank(join(4, "cpu"), mesh, [(("a",), ()), (("a", "b"), ())])
     reducing = itertools.product(("all_reduce", "reduce_scatter"), ("sum", "max", "min"))
     # The widest tensor then has a message of its own, as a large one does.
     small = mock.patch.multiple(messages, _LARGE_PART_BYTES=36, _LARGE_WHOLE_BYTES=72)
-    for on_gloo, axes, (kind, reduction), widths, dtype in itertools.product(
-        (True, False),
+    for way, axes, (kind, reduction), widths, dtype in itertools.product(
+        ("gloo", "shared memory", "nccl"),
         (("a",), ("b", "a")),
         (*reducing, ("all_gather", "sum"), ("all_to_all", "sum")),
         ((3,), (2, 9, 0, 1)),
@@ -207,11 +211,50 @@ def collectives_agree_with_their_definitions():
         if kind in ("all_reduce", "reduce_scatter"):
             expected = [combine[reduction](x, 0) for x in expected]
         outputs = [x.new_zeros(x.shape) for x in expected]
-        communicator._on_gloo = on_gloo
+        communicator._on_gloo = way != "nccl"
         step = Start(kind, axes, (), (), Origin(), reduction)
-        with small:
+        with small, mock.patch.object(shared_memory, "_SMALLEST", 999 if way == "gloo" else 1):
             communicator.finish(communicator.start(step, [x[own] for x in sent], outputs))
         assert_trees_close(outputs, expected)
+
+
+def sums_with_several_in_flight(communicator, seed):
+    """Rank 1 reads late, so a block that is used again too soon shows. Returns what was busy."""
+    choices, pending, busiest = random.Random(seed), [], 0
+    step, rank = Start("all_reduce", ("dp",), (), (), Origin()), dist.get_rank()
+    (outboxes,) = communicator._outboxes.values()
+    for number in range(60):
+        size = choices.choice([10, 9_000, 20_001, 70_000])
+        output = torch.empty(size)
+        started = communicator.start(step, [torch.full([size], number + rank / 2)], [output])
+        pending.append((started, output, 2 * number + 0.5))
+        busiest = max(busiest, len(outboxes._busy))
+        while pending and (number == 59 or choices.random() < 0.5):
+            started, output, expected = pending.pop(choices.randrange(len(pending)))
+            time.sleep(0.003 * rank)
+            communicator.finish(started)
+            assert (output == expected).all()
+    return busiest, len(outboxes._busy)
+
+
+def shared_memory_is_reused_only_once_read():
+    def connected():
+        return DistributedRank(join(2, "cpu"), mesh_of(dp=2), [(("dp",), ())])
+
+    with mock.patch.object(shared_memory, "_CAPACITY", 2**18):  # The largest message is larger.
+        communicator = connected()
+        busiest, left = sums_with_several_in_flight(communicator, seed=0)
+        assert busiest > 2 and left <= busiest
+        assert sums_with_several_in_flight(communicator, seed=1)[0] > 2
+    # As on another machine, one rank finds some other file under its peer's path.
+    with mock.patch("os.readlink", os.readlink if dist.get_rank() else lambda path: "/dev/null"):
+        apart = connected()
+    assert sums_with_several_in_flight(apart, seed=0) == (0, 0)
+
+    step, size = Start("all_reduce", ("dp",), (), (), Origin()), 10_000 + dist.get_rank()
+    communicator = connected()
+    with pytest.raises(ft.Error, match="out of step"):
+        communicator.finish(communicator.start(step, [torch.ones(size)], [torch.empty(size)]))
 
 
 CHECKS = {
@@ -221,6 +264,7 @@ CHECKS = {
         refusals_reach_every_rank,
         five_validation_samples_and_then_one,
         steady_shapes_are_not_waited_for_and_a_change_is_caught,
+        shared_memory_is_reused_only_once_read,
     ],
     "four": [
         fsdp_over_context_and_data_in_another_order_than_the_mesh,

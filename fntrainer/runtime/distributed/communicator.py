@@ -9,8 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fntrainer.errors import Error
 from fntrainer.ir.instructions import HostSync, Start
 from fntrainer.ir.messages import messages
+from fntrainer.runtime.distributed import shared_memory
 from fntrainer.runtime.distributed.channels import Channel, channel_of, rank_lists
 from fntrainer.runtime.distributed.world import World
 from fntrainer.runtime.executor import ragged_parts
@@ -18,6 +20,7 @@ from fntrainer.sharding.mesh import Mesh, coordinates, peers
 from fntrainer.sharding.reductions import COMBINE
 
 _REDUCING = ("all_reduce", "reduce_scatter")
+_RESTART = "One of them left an earlier step unfinished. Start all ranks again."
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 # Torch 2.13 renamed these two, and warns about the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -32,12 +35,20 @@ class Pending:
 
 
 class DistributedRank:
-    def __init__(self, world: World, mesh: Mesh, channels: Sequence[Channel]) -> None:
+    def __init__(
+        self, world: World, mesh: Mesh, channels: Sequence[Channel], stage_axis: str | None = None
+    ) -> None:
         self._world = world
         self._where = coordinates(mesh, world.rank)
         self._peers = functools.cache(lambda axes: peers(mesh, world.rank, axes))
         self._groups = {channel: world.group(rank_lists(mesh, channel)) for channel in channels}
         self._on_gloo = world.device.type == "cpu"
+        # Only the ranks of one stage run the same instructions.
+        self._outboxes = {
+            frozenset(axes): shared_memory.connect(world, self._peers(axes))
+            for axes, pair in channels
+            if self._on_gloo and not pair and stage_axis not in axes
+        }
 
     def start(self, step: Start, inputs: list[Tensor], outputs: list[Tensor]) -> Pending:
         group = self._groups[channel_of(step, self._where[step.axes[0]])]
@@ -144,24 +155,40 @@ class DistributedRank:
         received: Tensor,
     ) -> tuple[list[dist.Work | None], list[Callable[[], object]]]:
         """Each pair swaps parts directly, which costs a fraction of gloo's own collectives."""
-        own = members.index(self._world.rank)
-        reduces = step.kind in _REDUCING
-        others = [index for index in range(len(members)) if index != own]
-        rows = list(received) if not reduces else [received[0]] * len(members)
-        for index in others[1:] if reduces else ():
-            rows[index] = torch.empty_like(rows[index])
-        works = [dist.irecv(rows[index], members[index], group) for index in others]
-        works += [dist.isend(sent[index % len(sent)], members[index], group) for index in others]
-        mine = sent[own % len(sent)]
+        own, reduces = members.index(self._world.rank), step.kind in _REDUCING
+        others = {index: rank for index, rank in enumerate(members) if index != own}
+        outboxes = self._outboxes.get(frozenset(step.axes)) or shared_memory.Outboxes({})
+        block, mine = outboxes.reserve(sent.nbytes), sent[own % len(sent)]
+        if block.size:
+            rows = [0] if len(sent) == 1 else others
+            for row in rows:
+                outboxes.view(self._world.rank, block, sent)[row] = sent[row]
+            parts = {i: outboxes.view(x, block, sent)[own % len(sent)] for i, x in others.items()}
+            header = torch.tensor([block.start, block.size], device="cpu")
+            outgoing = dict.fromkeys(others, header)
+            incoming = {index: torch.empty_like(header) for index in others}
+        else:
+            outgoing = {index: sent[index % len(sent)] for index in others}
+            parts = incoming = {
+                i: torch.empty_like(mine) if reduces else received[i] for i in others
+            }
+        works = [dist.irecv(incoming[index], rank, group) for index, rank in others.items()]
+        works += [dist.isend(outgoing[index], rank, group) for index, rank in others.items()]
+
+        def collect() -> None:
+            if block.size and not all(torch.equal(x, header) for x in incoming.values()):
+                raise Error(f"The ranks are out of step at {_describe(step)}.", _RESTART)
+            total = mine
+            for index, part in parts.items():
+                if reduces:
+                    total = COMBINE[step.reduction](part, total, out=received[0])
+                elif block.size:
+                    received[index] = part
+            outboxes.release(block)
+
         if not reduces:
-            rows[own].copy_(mine)
-            return works, []
-
-        def reduce() -> None:
-            for part in (mine, *(rows[index] for index in others[1:])):
-                COMBINE[step.reduction](received[0], part, out=received[0])
-
-        return works, [reduce]
+            received[own] = mine
+        return works, [collect]
 
 
 def _native(
