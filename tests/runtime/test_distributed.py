@@ -1,6 +1,7 @@
 """Real gloo ranks on loopback. A rank takes seconds to start, so each launch runs many checks."""
 
 import functools
+import gc
 import itertools
 import os
 import random
@@ -213,7 +214,7 @@ def collectives_agree_with_their_definitions():
         outputs = [x.new_zeros(x.shape) for x in expected]
         communicator._on_gloo = way != "nccl"
         step = Start(kind, axes, (), (), Origin(), reduction)
-        with small, mock.patch.object(shared_memory, "_SMALLEST", 999 if way == "gloo" else 1):
+        with small, mock.patch.object(shared_memory, "_MOST_BLOCKS", 0 if way == "gloo" else 9):
             communicator.finish(communicator.start(step, [x[own] for x in sent], outputs))
         assert_trees_close(outputs, expected)
 
@@ -255,6 +256,13 @@ def shared_memory_is_reused_only_once_read():
     communicator = connected()
     with pytest.raises(ft.Error, match="out of step"):
         communicator.finish(communicator.start(step, [torch.ones(size)], [torch.empty(size)]))
+    communicator = connected()
+    if dist.get_rank():
+        del communicator
+        gc.collect()
+    else:
+        with pytest.raises(ft.Error, match="closed by rank 1"):
+            communicator.finish(communicator.start(step, [torch.ones(3)], [torch.empty(3)]))
 
 
 CHECKS = {

@@ -9,18 +9,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from fntrainer.errors import Error
 from fntrainer.ir.instructions import HostSync, Start
 from fntrainer.ir.messages import messages
-from fntrainer.runtime.distributed import shared_memory
 from fntrainer.runtime.distributed.channels import Channel, channel_of, rank_lists
+from fntrainer.runtime.distributed.shared_memory import Outboxes
 from fntrainer.runtime.distributed.world import World
 from fntrainer.runtime.executor import ragged_parts
 from fntrainer.sharding.mesh import Mesh, coordinates, peers
 from fntrainer.sharding.reductions import COMBINE
 
 _REDUCING = ("all_reduce", "reduce_scatter")
-_RESTART = "One of them left an earlier step unfinished. Start all ranks again."
 _REDUCTIONS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 # Torch 2.13 renamed these two, and warns about the old names.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -43,12 +41,11 @@ class DistributedRank:
         self._peers = functools.cache(lambda axes: peers(mesh, world.rank, axes))
         self._groups = {channel: world.group(rank_lists(mesh, channel)) for channel in channels}
         self._on_gloo = world.device.type == "cpu"
-        # Only the ranks of one stage run the same instructions.
-        self._outboxes = {
-            frozenset(axes): shared_memory.connect(world, self._peers(axes))
-            for axes, pair in channels
-            if self._on_gloo and not pair and stage_axis not in axes
-        }
+        self._outboxes = {frozenset(axes): Outboxes() for axes, _ in channels}
+        for axes, pair in channels:
+            # Only the ranks of one stage run the same instructions.
+            if self._on_gloo and not pair and stage_axis not in axes:
+                self._outboxes[frozenset(axes)].connect(world, self._peers(axes))
 
     def start(self, step: Start, inputs: list[Tensor], outputs: list[Tensor]) -> Pending:
         group = self._groups[channel_of(step, self._where[step.axes[0]])]
@@ -71,12 +68,12 @@ class DistributedRank:
         try:
             for work in filter(None, pending.works):
                 work.wait()
+            if not self._on_gloo:
+                self._world.watch(_describe(pending.step))
+            for action in pending.after:
+                action()
         except RuntimeError as error:
             raise self._world.failure(_describe(pending.step), error) from error
-        if not self._on_gloo:
-            self._world.watch(_describe(pending.step))
-        for action in pending.after:
-            action()
         pending.works = pending.after = ()
 
     def host_sync(self, step: HostSync) -> None:
@@ -157,27 +154,23 @@ class DistributedRank:
         """Each pair swaps parts directly, which costs a fraction of gloo's own collectives."""
         own, reduces = members.index(self._world.rank), step.kind in _REDUCING
         others = {index: rank for index, rank in enumerate(members) if index != own}
-        outboxes = self._outboxes.get(frozenset(step.axes)) or shared_memory.Outboxes({})
-        block, mine = outboxes.reserve(sent.nbytes), sent[own % len(sent)]
+        outboxes, mine = self._outboxes[frozenset(step.axes)], sent[own % len(sent)]
+        block, works = outboxes.reserve(sent.nbytes), []
         if block.size:
-            rows = [0] if len(sent) == 1 else others
-            for row in rows:
-                outboxes.view(self._world.rank, block, sent)[row] = sent[row]
+            outbox = outboxes.view(self._world.rank, block, sent)
+            for row in {index % len(sent) for index in others}:
+                outbox[row] = sent[row]
+            outboxes.announce(block)
             parts = {i: outboxes.view(x, block, sent)[own % len(sent)] for i, x in others.items()}
-            header = torch.tensor([block.start, block.size], device="cpu")
-            outgoing = dict.fromkeys(others, header)
-            incoming = {index: torch.empty_like(header) for index in others}
         else:
-            outgoing = {index: sent[index % len(sent)] for index in others}
-            parts = incoming = {
-                i: torch.empty_like(mine) if reduces else received[i] for i in others
-            }
-        works = [dist.irecv(incoming[index], rank, group) for index, rank in others.items()]
-        works += [dist.isend(outgoing[index], rank, group) for index, rank in others.items()]
+            parts = {i: torch.empty_like(mine) if reduces else received[i] for i in others}
+            works += [dist.irecv(parts[i], rank, group) for i, rank in others.items()]
+            works += [dist.isend(sent[i % len(sent)], rank, group) for i, rank in others.items()]
+        if not reduces:
+            received[own] = mine
 
         def collect() -> None:
-            if block.size and not all(torch.equal(x, header) for x in incoming.values()):
-                raise Error(f"The ranks are out of step at {_describe(step)}.", _RESTART)
+            outboxes.wait(block)
             total = mine
             for index, part in parts.items():
                 if reduces:
@@ -186,8 +179,6 @@ class DistributedRank:
                     received[index] = part
             outboxes.release(block)
 
-        if not reduces:
-            received[own] = mine
         return works, [collect]
 
 
