@@ -216,3 +216,24 @@ def test_shortest_globs_select_what_they_were_made_from(nothing):
     assert Globs.shortest(outer, nested) == {"layers.*.*": None, "layers.*": 1}
     equal_layers = {name: 1 for name in NAMES if re.search(r"\d\.(k|norm)", name)}
     assert Globs.shortest(equal_layers, NAMES) == {"p.layers.*.{k,norm}": 1}
+
+
+def test_a_table_is_not_split_by_features_where_that_split_would_spread():
+    def step(params, tokens):
+        def loss(params):
+            x = torch.embedding(params["table"], tokens)
+            for index, layer in enumerate(params["layers"]):
+                with ft.scope(f"layers.{index}"):
+                    normed = x * x.square().mean(-1, keepdim=True).rsqrt()
+                    x = x + torch.relu(normed @ layer["up"]) @ layer["down"]
+            return x.square().mean()
+
+        return ft.tree.map(torch.sub, params, ft.grad(loss)(params))
+
+    def planned(layout):
+        train = ft.jit(step, layout, mesh=ft.Mesh("cpu", x=2), donate_argnums=0)
+        return ft.plan(train, params, tokens, hardware="H100").step_seconds
+
+    params, tokens = mlp_args(1)[0] | {"table": shaped(32_000, WIDTH)}, shaped(2, 16).long()
+    by_hand = {"table": P("x"), "*.up": P(None, "x"), "*.down": P("x")}
+    assert planned(auto_shard("H100")) <= 1.001 * planned(shard({"params": by_hand}))

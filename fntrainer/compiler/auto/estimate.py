@@ -156,11 +156,10 @@ class Estimator:
         if isinstance(source, Split) and isinstance(form, Split):
             forward = backward = self._pass((axis,), size / ranks, True)
         else:
-            ring = self._pass((axis,), size)
             is_split = isinstance(source, Split) or isinstance(form, Split)
-            halves = 1 if is_split else 2
-            forward = ring * halves if isinstance(source, Split | Partial) else 0.0
-            backward = ring * halves if form == SHARED or isinstance(form, Split) else 0.0
+            ring = self._pass((axis,), size if is_split else 2 * size)
+            forward = ring if isinstance(source, Split | Partial) else 0.0
+            backward = ring if form == SHARED or isinstance(form, Split) else 0.0
         again = self._is_recomputed(value.op)
         return value.count * (forward * (1 + again / 2) + backward * value.has_gradient)
 
@@ -187,7 +186,7 @@ class Estimator:
         if op.has_gradient:
             streamed += rounds * self._ring(fsdp, size, each)
             late = self._ring(zero, size / stored, each)
-            last = late + 2 * self._ring(copies, size / owned, each)
+            last = late + self._ring(copies, 2 * size / owned, each)
             moments = self._held(tuple(op.mirrors)) * share / owned
             gradients = op.count * size / (stored if given.microbatches > 1 else owned)
             state += moments + gradients + whole * size

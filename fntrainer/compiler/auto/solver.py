@@ -173,7 +173,8 @@ class _Problem:
             is_fixed = value.op.leaves[0] in self._estimator.outline.fixed.specs
             return seconds * _STATIONARY if is_fixed and source != REPLICATED else None
         is_lookup = value.op.node.target is kinds.aten.embedding.default
-        if isinstance(source, Split) and isinstance(form, Split) and not is_lookup:
+        # A tag can give a lookup's result another split, but without one its split spreads.
+        if isinstance(source, Split) and isinstance(form, Split) != is_lookup:
             return seconds * _UNLIKELY
         return seconds
 
