@@ -232,8 +232,9 @@ def test_a_table_is_not_split_by_features_where_that_split_would_spread():
 
     def planned(layout):
         train = ft.jit(step, layout, mesh=ft.Mesh("cpu", x=2), donate_argnums=0)
-        return ft.plan(train, params, tokens, hardware="H100").step_seconds
+        return ft.plan(train, params, tokens, hardware=slow).step_seconds
 
+    slow = ft.Hardware.named("H100", latency=1e-3, link_bandwidth=1e9, memory_bandwidth=1e10)
     params, tokens = mlp_args(1)[0] | {"table": shaped(32_000, WIDTH)}, shaped(2, 16).long()
     by_hand = {"table": P("x"), "*.up": P(None, "x"), "*.down": P("x")}
-    assert planned(auto_shard("H100")) <= 1.001 * planned(shard({"params": by_hand}))
+    assert planned(auto_shard(slow)) <= 1.001 * planned(shard({"params": by_hand}))
