@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 import fntrainer as ft
 from fntrainer import optim
-from fntrainer.compiler.lower.finish import has_slow_blas
 
 RATE, DECAY = 1e-3, 0.01
 
@@ -103,6 +102,8 @@ def backward_of(loss: Tensor) -> Tensor:
 
 def own_sides(name: str, make: Callable[..., Any], *args: Any, **options: Any) -> dict[str, Any]:
     """A side of fntrainer's and, where it has a matmul kernel of its own, one with the peers'."""
+    from fntrainer.compiler.lower.finish import has_slow_blas  # The first release lacks it.
+
     sides = {name: make(*args, **options)}
     if has_slow_blas():
         sides[f"{name}, MKL's matmuls"] = make(*args, **options, without="cpu_matmul")
