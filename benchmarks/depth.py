@@ -2,7 +2,8 @@
 
 python benchmarks/depth.py [CHECKOUT]
 
-Caches start empty. Given another checkout, it also times `fntrainer plan` against that one.
+Caches start empty. Given another checkout, it also times `fntrainer plan` against that one, on
+that one's recipe files.
 """
 
 import gc
@@ -26,7 +27,7 @@ from fntrainer.transforms import shard
 SIZES = {"vocab_size": 256, "hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4}
 BATCH = dict.fromkeys(("tokens", "labels"), torch.zeros(4, 16, dtype=torch.int64))
 OPTIMIZER = optim.adamw(1e-3)
-ROUNDS = 3
+ROUNDS = 7
 
 Model = tuple[Any, Callable[[Any, Any], torch.Tensor]]
 
@@ -90,7 +91,7 @@ def after_an_edit(name: str, make: Callable[[int], Model]) -> None:
     print(f"{name}, a new loss's first step: {statistics.median(times[1:]):.2f} s")
 
 
-def to_plan(recipe: str, checkout: Path) -> float:
+def to_plan(recipe: Path, checkout: Path) -> float:
     with tempfile.TemporaryDirectory() as folder:
         env = os.environ | {"PYTHONPATH": str(checkout), "FNTRAINER_CACHE": folder}
         command, start = [sys.executable, "-m", "fntrainer", "plan", recipe], time.perf_counter()
@@ -104,8 +105,9 @@ def main() -> None:
         after_an_edit(name, make)
     compare("Steps of a scan", recurrent, 2, 10, 1000)
     for recipe in ("llama3_8b", "deepseek_v3_671b") if sys.argv[1:] else ():
-        checkouts = Path(__file__).parent.parent, Path(sys.argv[1])
-        ours, theirs = (to_plan(recipe, checkout.resolve()) for checkout in checkouts)
+        checkouts = Path(__file__).resolve().parent.parent, Path(sys.argv[1]).resolve()
+        file = checkouts[1] / "recipes" / "shipped" / f"{recipe}.yaml"
+        ours, theirs = (to_plan(file, checkout) for checkout in checkouts)
         print(f"plan {recipe}: {ours:.0f} s against {theirs:.0f} s, {ours / theirs:.2f}x")
 
 

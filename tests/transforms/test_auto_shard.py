@@ -219,9 +219,9 @@ def test_shortest_globs_select_what_they_were_made_from(nothing):
 
 
 def test_a_table_is_not_split_by_features_where_that_split_would_spread():
-    def step(params, tokens):
+    def step(params, batch):
         def loss(params):
-            x = torch.embedding(params["table"], tokens)
+            x = ft.tag(torch.embedding(params["table"], batch), "embedded")
             for index, layer in enumerate(params["layers"]):
                 with ft.scope(f"layers.{index}"):
                     normed = x * x.square().mean(-1, keepdim=True).rsqrt()
@@ -230,11 +230,8 @@ def test_a_table_is_not_split_by_features_where_that_split_would_spread():
 
         return ft.tree.map(torch.sub, params, ft.grad(loss)(params))
 
-    def planned(layout):
-        train = ft.jit(step, layout, mesh=ft.Mesh("cpu", x=2), donate_argnums=0)
-        return ft.plan(train, params, tokens, hardware=slow).step_seconds
-
-    slow = ft.Hardware.named("H100", latency=1e-3, link_bandwidth=1e9, memory_bandwidth=1e10)
-    params, tokens = mlp_args(1)[0] | {"table": shaped(32_000, WIDTH)}, shaped(2, 16).long()
-    by_hand = {"table": P("x"), "*.up": P(None, "x"), "*.down": P("x")}
-    assert planned(auto_shard(slow)) <= 1.001 * planned(shard({"params": by_hand}))
+    slow = ft.Hardware.named("H100", latency=1e-4, link_bandwidth=1e9, memory_bandwidth=1e10)
+    params, batch = mlp_args(1, 768)[0] | {"table": shaped(32_000, 768)}, shaped(2, 16).long()
+    train = ft.jit(step, auto_shard(slow), mesh=ft.Mesh("cpu", x=2), donate_argnums=0)
+    for trial in trials(train.lower(params, batch)):
+        assert trial.sharding.specs.get(trial.sharding.paths.index("params.table")) != P(None, "x")
