@@ -17,7 +17,7 @@ from fntrainer.models.hf import _causal
 from fntrainer.recipes.config.schema import Recipe
 from fntrainer.recipes.data.dataset import Batch, Dataset
 from fntrainer.recipes.data.tokenizer import load_tokenizer
-from fntrainer.recipes.run import architecture, base
+from fntrainer.recipes.run import architecture, base, heap
 from fntrainer.recipes.run.step import StepBuilder
 from fntrainer.runtime.distributed.placed import Abstract
 from fntrainer.runtime.distributed.transfer import assemble
@@ -83,6 +83,8 @@ class Job(StepBuilder):
             self.max_documents = self.data.max_documents
             if recipe.epochs:
                 self.set_steps(self.data.steps_in(recipe.epochs, recipe.batch_size))
+        if torch.device(self.device).type == "cpu":
+            heap.keep_freed_memory()
         self._init_key, self._lora_key, self.sample_key = ft.random.split(
             ft.random.key(recipe.seed), 3
         )

@@ -120,6 +120,14 @@ def test_a_compiled_step_uses_it_for_every_matmul_that_suits(sources):
 
 
 @pytest.mark.compiled
+def test_thin_factors_use_it_in_forward_and_backward(sources):
+    step = ft.value_and_grad(lambda a, b, x: (x @ a.T @ b.T).square().sum(), argnums=(0, 1, 2))
+    args = whole_numbers(8, 16) / 4, whole_numbers(32, 8) / 4, whole_numbers(48, 16, seed=1) / 4
+    assert_trees_close(ft.jit(step)(*args), step(*args), 1e-5)
+    assert "cpu_mm_out(" not in "".join(sources) and "fntrainer_matmul_out(" in "".join(sources)
+
+
+@pytest.mark.compiled
 def test_compiled_experts_use_it(sources):
     def step(params, x, chosen):
         weights = torch.ones(chosen.shape)

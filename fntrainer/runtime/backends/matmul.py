@@ -32,6 +32,9 @@ def preferred_in(decompositions: dict[Any, Any]) -> dict[Any, Any]:
     _inductor_api.lower_to_call(_MATMUL, _SYMBOL, declaration, _multiply)
 
     def mm(left: Tensor, right: Tensor) -> Any:
+        # A result of few columns, as LoRA's first is, suits once it is transposed.
+        if right.shape[1] < 16 and _suits(left, right, *right.shape, len(left)):
+            return mm(right.T, left.T).T
         if not _suits(left, right, *left.shape, right.shape[1]):
             return decompositions[aten.mm.default](left, right)
         serial = left.numel() * right.shape[1] < _SERIAL_WORK
