@@ -51,6 +51,7 @@ MARKS = {"launching": pytest.mark.ranks, "tour": pytest.mark.compiled}
     "page", [pytest.param(x, id=x.stem, marks=MARKS.get(x.stem, ())) for x in PAGES if blocks_of(x)]
 )
 def test_examples_run(page, capsys, monkeypatch):
+    torch.manual_seed(0)
     names = a_readers_own_step(monkeypatch) if page.stem in ("cudagraph", "sharding") else {}
     # `from_local` needs real ranks, on which test_distributed.py calls it in the same way.
     blocks = [block for block in blocks_of(page) if "ft.from_local(" not in block]
