@@ -11,7 +11,7 @@ import fntrainer as ft
 from fntrainer._jit import history, program_cache
 from fntrainer.recipes.cli import main
 from fntrainer.runtime import backends
-from fntrainer.runtime.backends import cpp, inductor
+from fntrainer.runtime.backends import cpp, inductor, matmul
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +19,7 @@ def empty_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("FNTRAINER_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
     monkeypatch.setattr(backends, "_compiled", {})
+    matmul._code.cache_clear()  # An earlier test may have built it into another folder.
     monkeypatch.setattr(history, "cacheable", program_cache.cacheable)
     monkeypatch.setattr(program_cache, "LEAST_SECONDS", -1)
     monkeypatch.setattr(program_cache, "LEAST_RATIO", -1)
