@@ -46,7 +46,16 @@ def multiplied(left, right, threads):
 
 # Last strips of each height; several bands, blocks and panels; rows or columns split.
 @pytest.mark.parametrize(
-    "sizes", [(8, 8, 16), (17, 23, 48), (33, 137, 32), (104, 264, 80), (55, 390, 784)]
+    "sizes",
+    [
+        (8, 8, 16),
+        (16, 16, 16),
+        (17, 23, 48),
+        (33, 137, 16),
+        (33, 137, 32),
+        (104, 264, 80),
+        (55, 390, 784),
+    ],
 )
 def test_every_layout_and_edge_is_exact(sizes):
     left, right = whole_numbers(*sizes[:2]), whole_numbers(*sizes[1:], seed=1)

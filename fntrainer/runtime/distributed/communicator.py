@@ -163,7 +163,9 @@ class DistributedRank:
             outboxes.announce(block)
             parts = {i: outboxes.view(x, block, sent)[own % len(sent)] for i, x in others.items()}
         else:
-            parts = {i: torch.empty_like(mine) if reduces else received[i] for i in others}
+            # A reduction's first part arrives in its result, so that two ranks need no temporary.
+            spare = (torch.empty_like(mine) if n else received[0] for n in range(len(others)))
+            parts = {i: next(spare) if reduces else received[i] for i in others}
             works += [dist.irecv(parts[i], rank, group) for i, rank in others.items()]
             works += [dist.isend(sent[i % len(sent)], rank, group) for i, rank in others.items()]
         if not reduces:
