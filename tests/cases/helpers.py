@@ -31,6 +31,10 @@ def randn(*shape, dtype=torch.float64, seed=0):
     return torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)
 
 
+def floats(*shape, seed=0):
+    return randn(*shape, dtype=torch.float32, seed=seed)
+
+
 def eager_jit(fn, *transforms, **options):
     return ft.jit(fn, *transforms, backend="eager", **options)
 

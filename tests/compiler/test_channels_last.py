@@ -1,19 +1,14 @@
 """Images are stored with their channels last between a CPU's compiled regions."""
 
 import pytest
-import torch
 import torch.nn.functional as F
-from helpers import assert_trees_close, randn
+from helpers import assert_trees_close, floats
 
 import fntrainer as ft
 from fntrainer import P
 from fntrainer.runtime import backends
 from fntrainer.tools.verify.regions import run_here
 from fntrainer.transforms import cudagraph, microbatch, offload, pipeline, remat, shard
-
-
-def floats(*shape, seed=0):
-    return randn(*shape, dtype=torch.float32, seed=seed)
 
 
 def step(params, batch):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_trees_close, randn
+from helpers import assert_trees_close, floats, randn
 
 import fntrainer as ft
 from fntrainer.runtime import backends
@@ -201,3 +201,18 @@ def test_masks_are_stored_and_loaded_as_booleans_up_to_the_last():
     found, expected = ft.jit(fn)(x, x.flip(1) > 0), fn(x, x.flip(1) > 0)
     assert torch.equal(found[0].view(torch.uint8), expected[0].view(torch.uint8))
     assert torch.equal(found[1], expected[1])
+
+
+@pytest.mark.compiled
+def test_an_op_that_inductor_only_calls_compiles_where_ci_is_set(monkeypatch):
+    from torch._inductor import config, lowering
+
+    in_place = torch.ops.aten.addmm_.default
+    monkeypatch.setenv("CI", "true")
+    monkeypatch.setattr(config, "force_disable_caches", True)
+    monkeypatch.delitem(lowering.lowerings, in_place, raising=False)
+    # A chunked loss adds to the head's gradient in place.
+    labels, given = torch.arange(2048), (floats(2**14, 8), floats(2048, 8))
+    step = ft.grad(lambda w, x: F.cross_entropy(x @ w.T, labels))
+    assert_trees_close(ft.jit(step)(*given), step(*given), 1e-5)
+    assert in_place in lowering.fallbacks

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from helpers import assert_trees_close, randn
+from helpers import assert_trees_close, floats
 
 import fntrainer as ft
 from fntrainer.compiler.lower import finish
@@ -16,10 +16,6 @@ from fntrainer.runtime.backends import _inductor_api, kernel_cache, matmul
 pytestmark = pytest.mark.skipif(
     torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="needs AVX2"
 )
-
-
-def floats(*shape, seed=0):
-    return randn(*shape, dtype=torch.float32, seed=seed)
 
 
 def whole_numbers(*shape, seed=0):

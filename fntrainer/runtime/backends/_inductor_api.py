@@ -158,6 +158,7 @@ def compile_module(
         torch._guards.tracing(context),
         _building_with(build),
         _probing_quickly(),
+        _calling_any_op(),
         _naming_kernels(module.graph),
         CacheArtifactManager.with_fresh_cache(),
     ):
@@ -200,13 +201,20 @@ def _naming_kernels(graph: torch.fx.Graph) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _replaced(owner: type, name: str, value: Any) -> Iterator[None]:
+def _replaced(owner: type | ModuleType, name: str, value: Any) -> Iterator[None]:
     original = vars(owner)[name]
     setattr(owner, name, value)
     try:
         yield
     finally:
         setattr(owner, name, original)
+
+
+def _calling_any_op() -> contextlib.AbstractContextManager[None]:
+    """Where the variable CI is set, Inductor refuses to call an op that torch could decompose."""
+    from torch._inductor import graph, lowering
+
+    return _replaced(graph, "make_fallback", functools.partial(lowering.make_fallback, warn=False))
 
 
 def _building_with(build: Callable[[str, str], Any]) -> contextlib.AbstractContextManager[None]:
