@@ -62,8 +62,10 @@ def test_plain_attention_takes_cudnn_where_sdpa_would():
             check(21, {"causal": True}, {"flash", "flash_backward"})
 
 
-def test_compiled_code_calls_variable_length_flash():
-    check(21, case.masks(21)["documents, window"], VARLEN, run=ft.jit)
+@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.usual("documents, window", "padding", "everything")
+def test_compiled_code_builds_the_segments_and_calls_the_kernels(name):
+    check(21, case.masks(21)[name], KERNELS[name], run=ft.jit)
 
 
 @pytest.mark.parametrize("name", ["documents, window", "documents, both ways"])

@@ -2,11 +2,12 @@
 
 Each has `forward`, which returns the result and then what `backward` takes after the gradient and
 the operands. `saved` makes the same from the op's own results, where forward was split otherwise.
+The log-sum-exp is transposed to move between ranks, which puts its tokens where the others' are.
 """
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,10 +45,11 @@ class ByHeads(Exchange):
     def forward(self, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> tuple[Tensor, ...]:
         qkv = self._operands(q, k, v)
         out, lse = FORWARD(*qkv, *options)
-        return *(self._to_tokens(x, q.shape[2]) for x in (out, lse)), *qkv, out, lse
+        whole = self._to_tokens(out, q.shape[2]), self._to_tokens(lse.mT, q.shape[2]).mT
+        return *whole, *qkv, out, lse
 
     def saved(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *_: Any) -> Any:
-        return *self._operands(q, k, v), self._to_heads(out), self._to_heads(lse)
+        return *self._operands(q, k, v), self._to_heads(out), self._to_heads(lse.mT).mT
 
     def backward(
         self, grad: Tensor, q: Tensor, k: Tensor, v: Tensor, saved: list[Tensor], *options: Any
@@ -101,11 +103,12 @@ class ByGather(Exchange):
         queries = self._pieces(self._zero_padding(q, k), mask)
         pairs = zip(queries, self._masks(mask, q, k), strict=True)
         outs, lses = zip(*(FORWARD(x, k, v, scale, *own) for x, own in pairs), strict=True)
-        return self._joined(outs), self._joined(lses), *queries, *outs, *lses
+        return self._joined(outs), self._joined([x.mT for x in lses]).mT, *queries, *outs, *lses
 
     def saved(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, *rest: Any) -> Any:
-        masked = (self._zero_padding(x, self._whole(k)) for x in (q, out, lse))
-        return tuple(piece for x in masked for piece in self._pieces(x, Mask.among(rest)))
+        masked = (self._zero_padding(x, self._whole(k)) for x in (q, out, lse.mT))
+        queries, outs, lses = (self._pieces(x, Mask.among(rest)) for x in masked)
+        return *queries, *outs, *(x.mT for x in lses)
 
     def backward(
         self,
@@ -162,7 +165,7 @@ class ByGather(Exchange):
         half = x.shape[1] // 2
         return [x[:, :half], self._swapped(x[:, half:])] if self.swaps(mask, x.shape[1]) else [x]
 
-    def _joined(self, pieces: tuple[Tensor, ...]) -> Tensor:
+    def _joined(self, pieces: Sequence[Tensor]) -> Tensor:
         own, *others = pieces
         return torch.cat([own, *map(self._swapped, others)], 1) if others else own
 

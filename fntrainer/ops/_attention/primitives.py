@@ -1,7 +1,7 @@
 """The attention primitives.
 
 Operands are [batch, seq, heads, dim], and the last arguments are a `Mask`. The second result is
-each query's log-sum-exp, [batch, seq, heads].
+each query's log-sum-exp, [batch, heads, seq], as CUDA's kernels store it.
 """
 
 import math
@@ -20,6 +20,7 @@ from fntrainer.ops._attention.mask import SCHEMA, Mask
 
 _Function = Callable[..., tuple[Tensor, ...]]
 
+# These give and take the log-sum-exp as [batch, seq, heads], with any strides.
 _KERNELS: dict[str, tuple[_Function, _Function]] = {
     "cpu": (whole.cpu_forward, whole.cpu_backward),
     "efficient": (whole.efficient_forward, whole.efficient_backward),
@@ -29,17 +30,17 @@ _KERNELS: dict[str, tuple[_Function, _Function]] = {
     "padded": (varlen.padded_forward, varlen.padded_backward),
     "spans": (triton_launch.forward, triton_launch.backward),
 }
-# Compiled code builds these kernels' tables itself. It calls the others, which need real tensors.
-_TRACED = ("cpu", "efficient")
+# These need real tensors. For the others, compiled code builds the tables and segments itself.
+_CALLED = ("flash", "tiles")
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, scale: float, *fields: Any) -> tuple[Tensor, ...]:
     mask = Mask(*fields)
     kernel = choose(q, k, v, mask)
     if kernel == "unfused":
-        lse = unfused.scores(q, k, scale, mask).logsumexp(-1).mT.contiguous()
+        lse = unfused.scores(q, k, scale, mask).logsumexp(-1).contiguous()
         return unfused.attend(q, k, v, scale, mask).contiguous(), lse
-    run = _run_forward if kernel in _TRACED else _CALL_FORWARD
+    run = _CALL_FORWARD if kernel in _CALLED else _run_forward
     out, lse = run(kernel, *_prepared(q, k, v), scale, *mask)
     return out[..., : v.shape[3]].contiguous(), lse
 
@@ -58,7 +59,7 @@ def _backward(
     kernel = choose(q, k, v, mask)
     if kernel == "unfused":
         return unfused.gradients(grad, q, k, v, scale, mask)
-    run = _run_backward if kernel in _TRACED else _CALL_BACKWARD
+    run = _CALL_BACKWARD if kernel in _CALLED else _run_backward
     grads = run(kernel, *_prepared(grad, q, k, v, out), lse.contiguous(), scale, *mask)
     pairs = zip(grads, (q, k, v), strict=True)
     return tuple(found[..., : x.shape[3]].contiguous() for found, x in pairs)
@@ -73,16 +74,15 @@ def _prepared(*tensors: Tensor) -> list[Tensor]:
 
 
 def _run_forward(kernel: str, *args: Any) -> tuple[Tensor, ...]:
-    return _run(_KERNELS[kernel][0], args)
+    mask = Mask.among(args)
+    out, lse = _KERNELS[kernel][0](*args[: -len(mask)], mask)
+    return out.contiguous(), lse.mT.contiguous()
 
 
 def _run_backward(kernel: str, *args: Any) -> tuple[Tensor, ...]:
-    return _run(_KERNELS[kernel][1], args)
-
-
-def _run(kernel: _Function, args: tuple[Any, ...]) -> tuple[Tensor, ...]:
     mask = Mask.among(args)
-    return tuple(x.contiguous() for x in kernel(*args[: -len(mask)], mask))
+    *operands, lse, scale = args[: -len(mask)]
+    return tuple(x.contiguous() for x in _KERNELS[kernel][1](*operands, lse.mT, scale, mask))
 
 
 def _no_kernel(*_: Any) -> NoReturn:
@@ -91,7 +91,7 @@ def _no_kernel(*_: Any) -> NoReturn:
 
 def _fake_forward(q: Tensor, k: Tensor, v: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     batch, seq, heads, _dim = q.shape
-    lse = q.new_empty(batch, seq, heads, dtype=torch.promote_types(q.dtype, torch.float32))
+    lse = q.new_empty(batch, heads, seq, dtype=torch.promote_types(q.dtype, torch.float32))
     return q.new_empty(batch, seq, heads, v.shape[3]), lse
 
 

@@ -36,8 +36,8 @@ def _formula(node: Node, keys: str) -> str:
     tensors = zip(Mask.among(node.args), ("bhq_", "b_", "b_", ""), strict=False)
     mask = "".join(f",{term}" for field, term in tensors if field is not None)
     if _is_backward(node.target):
-        return f"bqh_,bqh_,{kv},bqh_,bqh{mask}->bqh_,{kv}"
-    return f"bqh_,{kv}{mask}->bqh_,bqh"
+        return f"bqh_,bqh_,{kv},bqh_,bhq{mask}->bqh_,{kv}"
+    return f"bqh_,{kv}{mask}->bqh_,bhq"
 
 
 @functools.cache
@@ -70,11 +70,12 @@ def _keep_keys_split(
     is_self_attention = q.shape[1] == k.shape[1] and not mask.is_offset
     if mask.table is not None or not is_self_attention or given[first + 1] != split:
         return by_query
-    operands, results = (6, 3) if first else (3, 2)
-    dims = (1,) * operands + (None,) * (len(given) - operands) + (1,) * results
+    operands, results = ((1, 1, 1, 1, 1, 2), (1, 1, 1)) if first else ((1, 1, 1), (1, 2))
+    dims = operands + (None,) * (len(given) - len(operands)) + results
     factor = Factor(dims, local=_bound(_note_first_axis, node.target))
-    layouts = (split,) * operands + by_query.operands[operands:]
-    return Strategy(layouts, (split,) * results, factor)
+    layouts = list(by_query.operands)
+    layouts[first + 1 : first + 3] = split, split
+    return Strategy(tuple(layouts), (split,) * 3 if first else by_query.results, factor)
 
 
 def _note_first_axis(op: Any, part: Part, *args: Any) -> Any:

@@ -49,23 +49,21 @@ def spans_of(mask: Mask, queries: int, keys: int, device: torch.device) -> Spans
     return Spans(first, end, query_order, key_order)
 
 
-def sort_tokens(x: Tensor, order: Tensor | None) -> Tensor:
-    """[batch, seq, ...], with each row's tokens in `order`."""
+def sort_tokens(order: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Each [batch, seq, ...], with each row's tokens in `order`."""
     if order is None:
-        return x
-    return x.flatten(0, 1).index_select(0, _flat(order)).view(x.shape)
-
-
-def unsort_tokens(x: Tensor, order: Tensor | None) -> Tensor:
-    if order is None:
-        return x
-    flat = x.flatten(0, 1)
-    return flat.new_empty(flat.shape).index_copy_(0, _flat(order), flat).view(x.shape)
-
-
-def _flat(order: Tensor) -> Tensor:
+        return tensors
     rows = torch.arange(len(order), device=order.device)[:, None]
-    return (order + rows * order.shape[1]).flatten()
+    flat = (order + rows * order.shape[1]).flatten()
+    return tuple(x.flatten(0, 1).index_select(0, flat).view(x.shape) for x in tensors)
+
+
+def unsort_tokens(order: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+    """It gathers, which compiled code does as the next kernel loads."""
+    if order is None:
+        return tensors
+    places = torch.arange(order.shape[1], device=order.device).expand_as(order)
+    return sort_tokens(order.scatter(1, order, places), *tensors)
 
 
 def _first_occurrences(ids: Tensor) -> Tensor:

@@ -31,10 +31,9 @@ class Strip(NamedTuple):
     tiles: list[Tile]
 
 
-def forward(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask) -> tuple[Tensor, Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask) -> tuple[Tensor, ...]:
     spans = _without_idle_orders(spans_of(mask, q.shape[1], k.shape[1], q.device))
-    q = sort_tokens(q, spans.query_order)
-    k, v = (sort_tokens(x, spans.key_order) for x in (k, v))
+    q, k, v = *sort_tokens(spans.query_order, q), *sort_tokens(spans.key_order, k, v)
     out, lse = torch.zeros_like(q), q.new_zeros(q.shape[:3], dtype=_wide(q))
     for rows, first, end in _rows(spans):
         for queries, tiles in strips(first, end):
@@ -46,7 +45,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask) -> tuple[
                 for tile in tiles
             )
             out[rows, queries], lse[rows, queries] = functools.reduce(_merge, parts)
-    return unsort_tokens(out, spans.query_order), unsort_tokens(lse, spans.query_order)
+    return unsort_tokens(spans.query_order, out, lse)
 
 
 def backward(
@@ -60,8 +59,8 @@ def backward(
     mask: Mask,
 ) -> tuple[Tensor, ...]:
     spans = _without_idle_orders(spans_of(mask, q.shape[1], k.shape[1], q.device))
-    grad, q, out, lse = (sort_tokens(x, spans.query_order) for x in (grad, q, out, lse))
-    k, v = (sort_tokens(x, spans.key_order) for x in (k, v))
+    grad, q, out, lse = sort_tokens(spans.query_order, grad, q, out, lse)
+    k, v = sort_tokens(spans.key_order, k, v)
     totals = [torch.zeros_like(x, dtype=_wide(x)) for x in (q, k, v)]
     for rows, first, end in _rows(spans):
         for queries, tiles in strips(first, end):
@@ -76,8 +75,8 @@ def backward(
                 for total, where, term in zip(totals, (here, there, there), terms, strict=True):
                     total[where].add_(term)
                 del terms, term
-    orders = spans.query_order, spans.key_order, spans.key_order
-    return tuple(unsort_tokens(x.to(q.dtype), by) for x, by in zip(totals, orders, strict=True))
+    grad_q, *others = (x.to(q.dtype) for x in totals)
+    return *unsort_tokens(spans.query_order, grad_q), *unsort_tokens(spans.key_order, *others)
 
 
 def strips(first: Tensor, end: Tensor) -> Iterator[Strip]:

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fntrainer.ir.primitives import Codegen, primitive
 from fntrainer.ops._attention import triton_launch
 from fntrainer.ops._attention.mask import Mask
 from fntrainer.ops._attention.spans import sort_tokens, unsort_tokens
@@ -42,20 +43,18 @@ def backward(
     return _flash_backward(grad, q, k, v, out, lse, scale, mask, _documents(mask, q, k))
 
 
-def padded_forward(
-    q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask
-) -> tuple[Tensor, Tensor]:
+def padded_forward(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask) -> tuple[Tensor, ...]:
     """Real tokens go first. Under `causal` a padded query still sees the real keys before it.
 
     No segment can say that, so those queries go to the Triton kernel, which skips the others.
     """
     query_order, key_order, segments = _real_tokens_first(mask, q)
-    q, k, v = sort_tokens(q, query_order), sort_tokens(k, key_order), sort_tokens(v, key_order)
+    q, k, v = *sort_tokens(query_order, q), *sort_tokens(key_order, k, v)
     out, lse = _flash(q, k, v, scale, mask, segments)
     if mask.causal:
         rest = triton_launch.on_spans(q, k, v, scale, *_spans_of_padding(mask, key_order))
-        out, lse = out.add_(rest[0]), lse + rest[1]
-    return unsort_tokens(out, query_order), unsort_tokens(lse, query_order)
+        out, lse = out + rest[0], lse + rest[1]
+    return unsort_tokens(query_order, out, lse)
 
 
 def padded_backward(
@@ -69,14 +68,14 @@ def padded_backward(
     mask: Mask,
 ) -> tuple[Tensor, ...]:
     query_order, key_order, segments = _real_tokens_first(mask, q)
-    grad, q, out, lse = (sort_tokens(x, query_order) for x in (grad, q, out, lse))
-    operands = grad, q, sort_tokens(k, key_order), sort_tokens(v, key_order), out, lse
+    grad, q, out, lse = sort_tokens(query_order, grad, q, out, lse)
+    operands = grad, q, *sort_tokens(key_order, k, v), out, lse
     grads = _flash_backward(*operands, scale, mask, segments)
     if mask.causal:
         spans = _spans_of_padding(mask, key_order)
         rest = triton_launch.on_spans_backward(*operands, scale, *spans)
-        grads = tuple(map(Tensor.add_, grads, rest))
-    return tuple(map(unsort_tokens, grads, (query_order, key_order, key_order)))
+        grads = tuple(map(torch.add, grads, rest))
+    return *unsort_tokens(query_order, grads[0]), *unsort_tokens(key_order, *grads[1:])
 
 
 def _documents(mask: Mask, q: Tensor, k: Tensor) -> _Segments:
@@ -117,15 +116,9 @@ def _spans_of_padding(mask: Mask, order: Tensor) -> tuple[Tensor, Tensor]:
 def _flash(
     q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Mask, segments: _Segments
 ) -> tuple[Tensor, Tensor]:
-    out, lse, *_ = aten._flash_attention_forward(
-        *(x.flatten(0, 1) for x in (q, k, v)),
-        *(*_layout(segments, q, k), 0.0, mask.causal, False),
-        scale=scale,
-        **_window(mask),
-    )
+    out, lse = _FORWARD([q, k, v], _starts(segments, q, k), scale, mask.causal, mask.window)
     # Flash gives infinity for a query that sees nothing, where the other kernels give 0.
-    lse = lse.masked_fill(lse.isinf(), 0)
-    return out.view(q.shape), lse.T.unflatten(0, q.shape[:2])
+    return out, lse.masked_fill(lse.isinf(), 0).T.unflatten(0, q.shape[:2])
 
 
 def _flash_backward(
@@ -139,29 +132,75 @@ def _flash_backward(
     mask: Mask,
     segments: _Segments,
 ) -> tuple[Tensor, ...]:
+    operands = [q, k, v, grad, out, lse.permute(2, 0, 1).contiguous().flatten(1)]
+    return tuple(_BACKWARD(operands, _starts(segments, q, k), scale, mask.causal, mask.window))
+
+
+def _starts(segments: _Segments, q: Tensor, k: Tensor) -> list[Tensor]:
+    """The kernel's cumulative lengths, of queries and of keys."""
+
+    def cumulative(ends: Tensor, length: int) -> Tensor:
+        rows = torch.arange(len(ends), device=ends.device)[:, None]
+        return F.pad((ends + rows * length).flatten(), (1, 0)).int()
+
+    queries = cumulative(segments.queries, q.shape[1])
+    is_shared = segments.keys is segments.queries
+    return [queries, queries if is_shared else cumulative(segments.keys, k.shape[1])]
+
+
+def _forward(
+    operands: list[Tensor], starts: list[Tensor], scale: float, causal: bool, window: int | None
+) -> tuple[Tensor, ...]:
+    q, k, _ = operands
+    out, lse, *_ = aten._flash_attention_forward(
+        *map(_as_one_row, operands),
+        *(*starts, q.shape[1], k.shape[1], 0.0, causal, False),
+        scale=scale,
+        **_window(causal, window),
+    )
+    return out.view(q.shape), lse.contiguous()
+
+
+def _backward(
+    operands: list[Tensor], starts: list[Tensor], scale: float, causal: bool, window: int | None
+) -> tuple[Tensor, ...]:
+    q, k, v, grad, out, lse = operands
     rng_state = q.new_empty(2, dtype=torch.uint64)  # Only dropout reads it.
     grads = aten._flash_attention_backward(
-        *(x.flatten(0, 1) for x in (grad, q, k, v, out)),
-        lse.flatten(0, 1).T.contiguous(),
-        *(*_layout(segments, q, k), 0.0, mask.causal, rng_state, rng_state),
+        *map(_as_one_row, (grad, q, k, v, out)),
+        lse.contiguous(),
+        *(*starts, q.shape[1], k.shape[1], 0.0, causal, rng_state, rng_state),
         scale=scale,
-        **_window(mask),
+        **_window(causal, window),
     )
     return tuple(found.view(x.shape) for found, x in zip(grads, (q, k, v), strict=True))
 
 
-def _layout(segments: _Segments, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor, int, int]:
-    """The kernel's cumulative lengths, and bounds on a segment's."""
-    rows = torch.arange(len(q), device=q.device)[:, None]
-    queries, keys = (
-        F.pad((ends + rows * x.shape[1]).flatten(), (1, 0)).int()
-        for ends, x in zip(segments, (q, k), strict=True)
-    )
-    return queries, keys, q.shape[1], k.shape[1]
+def _as_one_row(x: Tensor) -> Tensor:
+    return x.contiguous().flatten(0, 1)
 
 
-def _window(mask: Mask) -> dict[str, int]:
-    if mask.window is None:
+def _window(causal: bool, window: int | None) -> dict[str, int]:
+    if window is None:
         return {}
-    reach = mask.window - 1
-    return {"window_size_left": reach, "window_size_right": 0 if mask.causal else reach}
+    return {"window_size_left": window - 1, "window_size_right": 0 if causal else window - 1}
+
+
+def _empty_results(operands: list[Tensor], *_: object) -> tuple[Tensor, ...]:
+    q = operands[0]
+    return q.new_empty(q.shape), q.new_empty(q.shape[2], len(q) * q.shape[1], dtype=torch.float32)
+
+
+_ARGUMENTS = "Tensor[] operands, Tensor[] starts, float scale, bool causal, int? window"
+_FORWARD = primitive(
+    f"varlen_attention({_ARGUMENTS}) -> (Tensor, Tensor)",
+    _forward,
+    _empty_results,
+    codegen=Codegen.CALL,
+)
+_BACKWARD = primitive(
+    f"varlen_attention_backward({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
+    _backward,
+    triton_launch.empty_gradients,
+    codegen=Codegen.CALL,
+)

@@ -35,7 +35,7 @@ def cpu_backward(
 ) -> tuple[Tensor, ...]:
     bias, causal = _bias(mask, q, k)
     run = aten._scaled_dot_product_flash_attention_for_cpu_backward
-    operands = _transposed(grad, q, k, v, out, lse)
+    operands = _transposed(grad, q, k, v, out, lse.contiguous())
     return _transposed(*run(*operands, 0.0, causal, attn_mask=bias, scale=scale))
 
 
