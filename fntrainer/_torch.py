@@ -82,6 +82,10 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
+def copy_each(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
 def times_written(tensor: torch.Tensor) -> int | None:
     """None for an inference tensor, which keeps no count."""
     return None if tensor.is_inference() else int(tensor._version)

@@ -111,6 +111,19 @@ def test_the_disk_cache_serves_the_next_process_and_is_never_stale(tmp_path):
 
 
 @pytest.mark.compiled
+def test_a_custom_op_whose_results_change_shape_is_compiled_anew(monkeypatch):
+    for shape in ((2, 3), (3, 2)):
+
+        @torch.library.custom_op("tests::reshaped", mutates_args=())
+        def reshaped(x: torch.Tensor) -> torch.Tensor:
+            return x.reshape(shape).clone()  # noqa: B023
+
+        reshaped.register_fake(lambda x, shape=shape: x.new_empty(shape))
+        monkeypatch.setattr(backends, "_compiled", {})
+        assert ft.jit(lambda x: reshaped(x) * 2)(randn(6)).shape == shape
+
+
+@pytest.mark.compiled
 def test_a_remembered_library_serves_only_the_same_setting(monkeypatch):
     def fn(table, rows):
         return table[rows] @ table

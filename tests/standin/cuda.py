@@ -5,7 +5,7 @@ import types
 
 import torch
 
-from standin import attention, grouped_mm, native, nccl, pools, scaled_mm, stream, wide_mm
+from standin import attention, foreach, grouped_mm, native, nccl, pools, scaled_mm, stream, wide_mm
 
 H100 = types.SimpleNamespace(
     name="NVIDIA H100 80GB HBM3 (stand-in)",
@@ -101,7 +101,7 @@ torch.version.cuda = "13.0"
 _limit_memory(1.0)
 
 _kernels = torch.library.Library("aten", "IMPL")
-for _module in (attention, grouped_mm, scaled_mm, wide_mm):
+for _module in (attention, foreach, grouped_mm, scaled_mm, wide_mm):
     for _name, _kernel in _module.KERNELS.items():
         _kernels.impl(_name, _kernel, "CUDA")
 nccl.install()

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 _LABELS = "source_fn_stack"  # Tracing carries this entry of `node.meta` to the ops it records.
+_TORCHS_OWN = ("aten", "prims")
 WRAPPER_ENTRY = "inductor_entry_cpp"
 HEADERS = ("torch/csrc/inductor/cpp_wrapper/cpu.h", "torch/csrc/inductor/cpp_prefix.h", "sstream")
 _VECTOR_BITS = {"AVX2": 256, "AVX512": 512}
@@ -159,7 +160,8 @@ def compile_module(
         _building_with(build),
         _probing_quickly(),
         _calling_any_op(),
-        _naming_kernels(module.graph),
+        config.patch({"triton.descriptive_names": "torch"}),
+        _keyed_on_metadata(module.graph),
         CacheArtifactManager.with_fresh_cache(),
     ):
         compiled: Any = compile_fx.compile_fx_inner(
@@ -186,18 +188,14 @@ def label_kernels(node: torch.fx.Node, label: str) -> None:
     node.meta[_LABELS] = [(label, label)]
 
 
-@contextlib.contextmanager
-def _naming_kernels(graph: torch.fx.Graph) -> Iterator[None]:
-    from torch._inductor import config
-
+def _keyed_on_metadata(graph: torch.fx.Graph) -> Any:
+    """The disk cache's key lacks kernels' labels, and what the fake kernels of custom ops give."""
+    labels = [node.meta[_LABELS][0][0] for node in graph.nodes if _LABELS in node.meta]
+    custom = (x for x in graph.nodes if getattr(x.target, "namespace", "aten") not in _TORCHS_OWN)
+    values = torch.utils._pytree.tree_leaves([node.meta.get("val") for node in custom])
+    types = [(x.shape, x.stride(), x.dtype) for x in values if isinstance(x, torch.Tensor)]
     compiler: Any = torch.compiler.config
-    # Labels are not in the disk cache's key, which would bring back another model's names.
-    labels = " ".join(node.meta[_LABELS][0][0] for node in graph.nodes if _LABELS in node.meta)
-    with (
-        config.patch({"triton.descriptive_names": "torch"}),
-        compiler.patch(cache_key_tag=compiler.cache_key_tag + labels),
-    ):
-        yield
+    return compiler.patch(cache_key_tag=f"{compiler.cache_key_tag}{labels}{types}")
 
 
 @contextlib.contextmanager

@@ -6,12 +6,14 @@ waits for a lock only when it holds none.
 
 import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fntrainer import _progress
+from fntrainer import _progress, _torch
 from fntrainer.display import counted
 from fntrainer.ir.instructions import Region
 from fntrainer.runtime.backends import cpp, disk_cache, inductor, kernel_cache
@@ -138,8 +140,17 @@ def _unshared(finished: Callable[[], Kernel]) -> Kernel:
             kernel = finished()
         else:
             results = kernel(inputs)
-        return (
-            [x.clone() if i in shared else x for i, x in enumerate(results)] if shared else results
-        )
+        return _with_copies(results, shared) if shared else results
 
     return run
+
+
+def _with_copies(results: Sequence[Any], shared: list[int]) -> list[Any]:
+    """A GPU copies all those of one dtype in one launch."""
+    found, groups = list(results), defaultdict(list)
+    for index in shared:
+        groups[found[index].dtype, found[index].device].append(index)
+        found[index] = torch.empty_like(found[index])
+    for group in groups.values():
+        _torch.copy_each([found[i] for i in group], [results[i] for i in group])
+    return found
