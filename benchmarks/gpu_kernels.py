@@ -107,13 +107,19 @@ def list_kernels(found: Survey, options: argparse.Namespace) -> None:
         print(f"{count:>42} {'':>6}  {name}")
 
 
+def promising(params: Any, **options: Any) -> gpu_llama.Step:
+    """The step under `max_documents`, as recipes run it."""
+    return ft.ops.max_documents(64)(gpu_llama.ours(params, **options))
+
+
 def count_llama(options: argparse.Namespace) -> None:
     config = dataclasses.replace(gpu_llama.LLAMA_1B, num_hidden_layers=options.layers)
     ids = _abstract(options.batch_size, options.seq_len, dtype=torch.int64)
     plain = {"tokens": ids, "labels": ids}
     sides = {
         "fntrainer": (gpu_llama.ours, plain),
-        "fntrainer, packed": (gpu_llama.ours, plain | {"segment_ids": ids}),
+        "packed": (promising, plain | {"segment_ids": ids}),
+        "packed, no promise": (gpu_llama.ours, plain | {"segment_ids": ids}),
         "torch.compile": (gpu_llama.compiled, plain),
     }
     print(f"Llama 3.2 1B: {options.layers} layers, {list(ids.shape)} tokens, bfloat16 moments")

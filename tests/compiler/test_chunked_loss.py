@@ -121,6 +121,32 @@ def test_a_transformers_model(small_chunks):
     assert most_logits(eager_jit(step).lower(model.params), CLASSES) < BATCH * LENGTH * CLASSES
 
 
+def tied_step(dtype, padding):
+    def loss(table):
+        hidden = F.embedding(LABELS % 7, table, padding).tanh()
+        return flat(F.linear(hidden, table).float() if dtype.itemsize < 4 else hidden @ table.T)
+
+    return ft.grad(loss), randn(CLASSES, 4, dtype=dtype)
+
+
+@pytest.mark.compiled
+@pytest.mark.parametrize("padding", [None, 3])
+@pytest.mark.usual("3")
+def test_a_tied_lookup_adds_to_the_heads_total_in_place(padding, small_chunks):
+    step, table = tied_step(torch.float64, padding)
+    train = ft.jit(step)
+    assert_trees_close(train(table), step(table))
+    text = train.lower(table).as_text()
+    assert "embedding_dense_backward" not in text and "in place: index_put" in text
+
+
+def test_a_tied_total_is_rounded_only_by_the_update(small_chunks):
+    grad, table = tied_step(torch.bfloat16, None)
+    train = ft.jit(lambda table: table - grad(table), donate_argnums=0)
+    update = list(train.lower(table)._stage(0).calls())[-1]
+    assert [x.value.dtype for x in update.inputs].count(torch.float32) == 1
+
+
 FSDP, TP = {"batch": P("dp")}, {"params": llama.tensor_parallel("tp")}
 
 

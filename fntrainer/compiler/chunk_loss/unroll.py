@@ -7,6 +7,7 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from fntrainer.compiler.chunk_loss.match import ChunkedLoss, find_blocking_op, find_chunked_loss
+from fntrainer.compiler.chunk_loss.tied import add_lookups_to_totals
 from fntrainer.extend import (
     Builder,
     Fallback,
@@ -30,6 +31,9 @@ def chunk_loss(program: LocalProgram) -> LocalProgram:
         done.update(origin_of(op).position for op in loss.strategies)
         if not (program.request(Staging) and _holds_up_forward(program.graph, loss)):
             program = program.with_graph(_Unroller(program.graph, loss).rewrite())
+    # ATen's own scatter adds in no fixed order, and a total would have to change stage.
+    if done and program.backend != "eager" and not program.request(Staging):
+        program = program.with_graph(add_lookups_to_totals(program.graph))
     if op := find_blocking_op(program.graph, done):
         reason = "large logits pass through it, and stay whole; give it a rule with ft.register_op"
         return program.with_fallbacks(Fallback("", str(op.target), reason, origin_of(op).source))
