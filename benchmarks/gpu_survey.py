@@ -19,6 +19,7 @@ from torch import Tensor
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from fntrainer.ir.instructions import Argument
+from fntrainer.runtime import effects
 from fntrainer.runtime.backends import compile_region
 from fntrainer.runtime.distributed import communicator
 from fntrainer.runtime.distributed.channels import channels
@@ -72,6 +73,7 @@ def survey(make_step: Callable[[], Callable[[], object]], for_sm90: bool = False
         torch.cuda.reset_peak_memory_stats()
         with standin.counting() as counts:
             step()
+        effects.settle()
     found.calls, found.host_waits = counts.launches, counts.host_waits
     apart = (each for each in found.named_calls if each.kernel != "fused_adamw")
     named = (x.nbytes for each in apart for x in each.operands)
@@ -140,6 +142,7 @@ def _recording(found: Survey, for_sm90: bool) -> Iterator[None]:
         mock.patch.object(triton.JITFunction, "run", by_hand),
         mock.patch.object(stream, "host_view", operand),
         mock.patch.object(standin, "listeners", [begin]),
+        mock.patch.object(effects, "_perform", _skip),  # Nothing computes the checks' flags.
         # A CPU build of torch cannot choose among CUDA's attention kernels.
         mock.patch("torch.nn.functional.scaled_dot_product_attention", flash),
         torch.library._scoped_library("aten", "IMPL") as library,
