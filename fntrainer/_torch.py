@@ -171,8 +171,9 @@ class _ShapeEnv(symbolic_shapes.ShapeEnv):
             return super().evaluate_sym_node(sym_node, *args, **kwargs)
         except symbolic_shapes.GuardOnDataDependentSymNode:
             resolver = _RESOLVER.get()
-            if resolver is None or (value := resolver.decide(sym_node.expr)) is None:
-                raise
+            with above_modes():  # In torch 2.11, `torch.func.grad` asks from below them.
+                if resolver is None or (value := resolver.decide(sym_node.expr)) is None:
+                    raise
             return value
 
     def guard_or_defer_runtime_assert(self, orig_expr: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
