@@ -124,6 +124,13 @@ def test_a_costly_head_gets_fewer_layers_beside_it():
     assert owners(lowered.inputs[0])["layers.2.mlp.down_proj.weight"] == 0
 
 
+def test_ranks_with_two_stages_get_equal_work():
+    # Even stages would leave the first rank one layer beside the head, and the other three.
+    lowered = case(4, vocab_size=250).lower(pipeline("pp", 4, "zbv"), mesh=simulated(pp=2))
+    first, second = (lowered.cost_analysis(rank)["flops"] for rank in range(2))
+    assert max(first, second) < 1.12 * min(first, second)
+
+
 def test_only_the_residual_stream_crosses_a_cut():
     lowered = case(4).lower(pipeline("pp", 4), mesh=simulated(pp=4))
     activation = 2 * 12 * 32 * 8

@@ -32,7 +32,7 @@ def pipeline(
         schedule: "gpipe", "1f1b" or "zb_h1", which give each rank one stage; "interleaved", "zbv"
             or "dualpipev", which give it two; or a `Schedule`.
         stages: Globs over scopes to stage numbers. By default the model is cut at narrow places,
-            into stages of about equal cost.
+            so that ranks have about equal work.
         over: Globs over the leaves that hold the examples, along their first dimension.
     """
     _microbatch.check_count(microbatches, "pipeline")
@@ -63,15 +63,15 @@ def pipeline(
                 f" {min(empty)} empty.",
                 "Give each stage a scope, or leave stages= out.",
             )
+        ranks = tuple(map(chosen.rank_of, range(chosen.stages)))
 
         def choose(flow: Dataflow) -> dict[Node, int]:
             if not indices:
-                return balance_stages(flow, chosen.stages, name)
+                return balance_stages(flow, ranks, name)
             given = _place.by_scope(flow, indices)
             _check_order(flow, given, name)
             return given
 
-        ranks = tuple(map(chosen.rank_of, range(chosen.stages)))
         program = _microbatch.annotate(program, name, microbatches, over)
         return program.with_request(Staging(name, axis, ranks, choose, _tasks(chosen)))
 

@@ -1,8 +1,8 @@
-"""Cuts the forward pass into stages: at narrow places, and of about equal cost."""
+"""Cuts the forward pass into stages: at narrow places, and so that ranks have equal work."""
 
 import bisect
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -13,7 +13,7 @@ from fntrainer.extend import Dataflow, Origin, flops, kind_of, nbytes, origin_of
 # What moving a byte is worth in arithmetic. It gives embeddings and norms their cost.
 _FLOPS_PER_BYTE = 4
 # Whole layers compile once, so cuts inside them must gain at least this much.
-_WORTH_CUTTING_LAYERS = 1.15
+_WORTH_CUTTING_LAYERS = 1.05
 
 
 class _Cut(NamedTuple):
@@ -23,7 +23,9 @@ class _Cut(NamedTuple):
     between_layers: bool
 
 
-def balance_stages(flow: Dataflow, count: int, user: str) -> dict[Node, int]:
+def balance_stages(flow: Dataflow, ranks: Sequence[int], user: str) -> dict[Node, int]:
+    """`ranks` has the rank of each stage."""
+    count = len(ranks)
     forward = [op for op in flow.model if origin_of(op).phase == "forward"]
     from_batch = set(flow.batch)
     for op in flow.ops:
@@ -45,11 +47,12 @@ def balance_stages(flow: Dataflow, count: int, user: str) -> dict[Node, int]:
     if len(narrow) < count - 1:
         limit = sorted(cut.width for cut in cuts)[count - 2]
         narrow = [cut for cut in cuts if cut.width <= limit or cut in narrow]
-    chosen = _even_cuts(narrow, total, count)
+    chosen = _balanced_cuts(narrow, total, ranks)
     whole_layers = [cut for cut in cuts if cut.between_layers]
     if len(whole_layers) >= count - 1:
-        coarse = _even_cuts(whole_layers, total, count)
-        if _slowest(coarse, total) <= _WORTH_CUTTING_LAYERS * _slowest(chosen, total):
+        coarse = _balanced_cuts(whole_layers, total, ranks)
+        slowest = [max(_loads(_costs(x, total), ranks)) for x in (coarse, chosen)]
+        if slowest[0] <= _WORTH_CUTTING_LAYERS * slowest[1]:
             chosen = coarse
     positions = [cut.position for cut in chosen]
     return {op: bisect.bisect_right(positions, due[origin_of(op).position]) for op in forward}
@@ -120,8 +123,30 @@ def _candidates(
     return cuts, cost
 
 
-def _even_cuts(cuts: Sequence[_Cut], total: int, count: int) -> list[_Cut]:
-    """The `count - 1` cuts with the least sum of cubed costs, which evens out all the stages."""
+def _balanced_cuts(cuts: Sequence[_Cut], total: int, ranks: Sequence[int]) -> list[_Cut]:
+    """Even stages may leave ranks uneven. So runs of cuts then move by one, while that helps."""
+
+    def unevenness(indices: list[int]) -> int:
+        costs = _costs([cuts[index] for index in indices], total)
+        return sum(cost**3 for cost in (*costs, *_loads(costs, ranks)))
+
+    def moves(indices: list[int]) -> Iterator[list[int]]:
+        for first, end in itertools.combinations(range(len(indices) + 1), 2):
+            for shift in (-1, 1):
+                moved = [index + shift * (first <= n < end) for n, index in enumerate(indices)]
+                if all(a < b for a, b in itertools.pairwise((-1, *moved, len(cuts)))):
+                    yield moved
+
+    chosen = _even_cuts(cuts, total, len(ranks))
+    while len(set(ranks)) < len(ranks):
+        if (best := min((chosen, *moves(chosen)), key=unevenness)) is chosen:
+            break
+        chosen = best
+    return [cuts[index] for index in chosen]
+
+
+def _even_cuts(cuts: Sequence[_Cut], total: int, count: int) -> list[int]:
+    """The indices of the cuts with the least sum of cubed costs, which evens out all the stages."""
     ends = [*(cut.cost_before for cut in cuts), total]
     best: dict[int, tuple[int, tuple[int, ...]]] = {i: (end**3, ()) for i, end in enumerate(ends)}
     for made in range(1, count):
@@ -132,9 +157,16 @@ def _even_cuts(cuts: Sequence[_Cut], total: int, count: int) -> list[_Cut]:
             )
             for last in range(made, len(ends))
         }
-    return [cuts[index] for index in best[len(ends) - 1][1]]
+    return list(best[len(ends) - 1][1])
 
 
-def _slowest(cuts: Sequence[_Cut], total: int) -> int:
+def _costs(cuts: Sequence[_Cut], total: int) -> list[int]:
     ends = [0, *(cut.cost_before for cut in cuts), total]
-    return max(end - start for start, end in itertools.pairwise(ends))
+    return [end - start for start, end in itertools.pairwise(ends)]
+
+
+def _loads(costs: Sequence[int], ranks: Sequence[int]) -> list[int]:
+    loads = [0] * (max(ranks) + 1)
+    for cost, rank in zip(costs, ranks, strict=True):
+        loads[rank] += cost
+    return loads
