@@ -300,6 +300,11 @@ def from_functional(values: Sequence[Any]) -> list[Any]:
     return [x.from_functional() if isinstance(x, kind) else x for x in values]
 
 
+def local_tensor(dtensor: Any) -> torch.Tensor:
+    """What `to_local` gives under `no_grad`, in a tenth of the time."""
+    return dtensor._local_tensor  # type: ignore[no-any-return]
+
+
 def with_local_tensor(dtensor: Any, local: torch.Tensor) -> Any:
     return type(dtensor)(local, dtensor._spec, requires_grad=False)
 

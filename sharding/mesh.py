@@ -51,7 +51,10 @@ class P:
         return f"P({', '.join(map(repr, shown))})"
 
     def _trimmed(self) -> tuple[tuple[str, ...], ...]:
-        return self.dims[: max((i + 1 for i, axes in enumerate(self.dims) if axes), default=0)]
+        dims = self.dims
+        while dims and not dims[-1]:
+            dims = dims[:-1]
+        return dims
 
 
 class Mesh(Displayed):
@@ -110,7 +113,7 @@ class Mesh(Displayed):
         return position(self, rank, axes)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Mesh) and self._identity() == other._identity()
+        return self is other or (isinstance(other, Mesh) and self._identity() == other._identity())
 
     def __hash__(self) -> int:
         return hash(self._identity())

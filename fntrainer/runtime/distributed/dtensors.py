@@ -35,8 +35,7 @@ def is_dtensor(value: object) -> TypeGuard["DTensor"]:
 
 def local_part(dtensor: Tensor) -> Tensor:
     assert is_dtensor(dtensor)
-    with torch.no_grad():
-        return dtensor.to_local()
+    return _torch.local_tensor(dtensor)
 
 
 def wrap(part: Tensor | None, like: Tensor, placement: Placement, world: World) -> Tensor:
