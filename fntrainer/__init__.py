@@ -1,10 +1,9 @@
 """A declarative, JAX-style functional trainer for PyTorch."""
 
-import gc
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fntrainer import _source  # noqa: F401  (It notes the source as it is now.)
+from fntrainer import _gc, _source  # noqa: F401  (The second notes the source as it is now.)
 
 if TYPE_CHECKING:
     from fntrainer import debug, extend, ops, optim, random, tree
@@ -101,14 +100,8 @@ _HOMES = {
 
 
 def _import(module: str) -> Any:
-    """torch's modules make millions of lasting objects, so collecting meanwhile only costs time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
+    with _gc.importing():
         return importlib.import_module(f"{__name__}.{module}")
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _load(name: str) -> Any:

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+from fntrainer._gc import importing
 from fntrainer.errors import Error
 from fntrainer.recipes.config import files as config
 from fntrainer.recipes.failures import as_refusals
@@ -71,8 +72,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(command: str, name: str, overrides: Sequence[str]) -> int:
     recipe = config.load(name, overrides)
     # Imported late, so that help and mistakes in a recipe do not wait for torch.
-    from fntrainer.recipes.commands import export, train, trained
-    from fntrainer.recipes.run import ranks
+    with importing():
+        from fntrainer.recipes.commands import export, train, trained
+        from fntrainer.recipes.run import ranks
 
     if command == "train":
         return ranks.run(train.train, recipe, trains=True)

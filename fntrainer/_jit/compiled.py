@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from fntrainer import _progress, _torch
+from fntrainer._gc import gc_paused
 from fntrainer._jit.arguments import Arguments, Binder
-from fntrainer._jit.gc_pause import gc_paused
 from fntrainer._jit.rehearsal import REHEARSAL, results_of
 from fntrainer._jit.traced import Traced
 from fntrainer.compiler.effects import Effects

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 from fntrainer import _progress, _torch
-from fntrainer._jit.gc_pause import gc_paused
+from fntrainer._gc import gc_paused
 from fntrainer._jit.program_cache import Entry, cacheable
 from fntrainer.compiler.manager import Step, run_steps
 from fntrainer.compiler.passes import Pass

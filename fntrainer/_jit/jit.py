@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from fntrainer import _progress, _torch
+from fntrainer._gc import gc_paused
 from fntrainer._jit.arguments import Arguments, Binder
 from fntrainer._jit.compiled import Compiled
-from fntrainer._jit.gc_pause import gc_paused
 from fntrainer._jit.lowered import Lowered
 from fntrainer._jit.traced import Traced
 from fntrainer.autodiff import DIFFERENTIATING

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fntrainer import _torch
+from fntrainer._gc import gc_paused
 from fntrainer._jit.arguments import Arguments, Binder
 from fntrainer._jit.compiled import Compiled
-from fntrainer._jit.gc_pause import gc_paused
 from fntrainer._jit.history import History
 from fntrainer._jit.traced import Traced
 from fntrainer.compiler.auto.specs import shard_arguments

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule
 
 from fntrainer import tree
+from fntrainer._gc import gc_paused
 from fntrainer._jit.arguments import Arguments, is_static_leaf, unknown_leaf
-from fntrainer._jit.gc_pause import gc_paused
 from fntrainer.display import counted, printable
 from fntrainer.errors import Error
 from fntrainer.ir.exclusive import exclusive

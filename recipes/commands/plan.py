@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from fntrainer._jit.gc_pause import gc_paused
+from fntrainer._gc import gc_paused, importing
 from fntrainer.display import Cell, View
 from fntrainer.errors import Error, PerformanceWarning
 from fntrainer.recipes.config import files as config
@@ -24,12 +24,13 @@ def plan(name: str, overrides: Sequence[str]) -> int:
     recipe = config.load(name, rest)
 
     # Imported late, so that mistakes in a recipe do not wait for torch.
-    from fntrainer.compiler.auto.choose import Choice
-    from fntrainer.recipes.commands import search
-    from fntrainer.recipes.config import hardware
-    from fntrainer.recipes.run import limits
-    from fntrainer.recipes.run.step import StepBuilder
-    from fntrainer.tools.plan.plan import plan_of
+    with importing():
+        from fntrainer.compiler.auto.choose import Choice
+        from fntrainer.recipes.commands import search
+        from fntrainer.recipes.config import hardware
+        from fntrainer.recipes.run import limits
+        from fntrainer.recipes.run.step import StepBuilder
+        from fntrainer.tools.plan.plan import plan_of
 
     limits.check_counts(recipe)
     ranks = devices or math.prod(recipe.mesh.axes.values())

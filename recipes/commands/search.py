@@ -4,7 +4,7 @@ import math
 import sys
 from collections.abc import Sequence
 
-from fntrainer._jit.gc_pause import gc_paused
+from fntrainer._gc import gc_paused
 from fntrainer._jit.lowered import Lowered
 from fntrainer.compiler.auto.choose import Choice
 from fntrainer.cost.hardware import Hardware

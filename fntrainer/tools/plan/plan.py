@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from fntrainer._jit.gc_pause import gc_paused
+from fntrainer._gc import gc_paused
 from fntrainer._jit.jit import Jitted
 from fntrainer._jit.lowered import Lowered
 from fntrainer.cost import analysis, attention, costs, timing

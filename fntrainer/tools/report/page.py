@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from fntrainer._jit.gc_pause import gc_paused
+from fntrainer._gc import gc_paused
 from fntrainer._jit.lowered import Lowered
 from fntrainer.compiler.auto.choose import Choice
 from fntrainer.compiler.auto.specs import shard_arguments
