@@ -93,6 +93,7 @@ def assign_ranks(flow: Dataflow, axis: str, model: Mapping[Node, int]) -> Assign
     for op in [op for op in rest if op in shared and _is_sum(op)]:
         if not _is_inner_sum(op):
             _regroup(flow, op, rank_of)
+    flow.ops[:] = filter(flow.sources.__contains__, flow.graph.nodes)
 
     inputs = _owners(flow, rank_of, axis)
     for node in set(flow.inputs) - set(inputs):
@@ -146,7 +147,8 @@ def _regroup(flow: Dataflow, total: Node, rank_of: dict[Node, int]) -> None:
         else:
             found = sources_of(term) if kinds.is_view_or_factory(term) else [producer(term)]
             terms.setdefault(rank_of.get(found[0]) if found else None, []).append(term)
-    added: list[Node] = []
+    if len(terms) < 2:
+        return
 
     def add_up(parts: list[Node], owner: int | None) -> Node:
         result = parts[0]
@@ -157,15 +159,8 @@ def _regroup(flow: Dataflow, total: Node, rank_of: dict[Node, int]) -> None:
             flow.loop_part[result], flow.sources[result] = flow.loop_part[total], sources_of(result)
             flow.period[result] = flow.period[total]
             rank_of.update({} if owner is None else {result: owner})
-            added.append(result)
         return result
 
     subtotals = [add_up(parts[::-1], owner) for owner, parts in terms.items()]
-    if len(subtotals) > 1:
-        total.args = (add_up(subtotals[:-1], None), subtotals[-1])
-        flow.sources[total] = sources_of(total)
-        position = flow.ops.index(total)
-        flow.ops[position:position] = added
-    else:
-        for node in added:
-            rank_of.pop(node, None)
+    total.args = (add_up(subtotals[:-1], None), subtotals[-1])
+    flow.sources[total] = sources_of(total)
