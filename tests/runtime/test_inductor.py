@@ -222,10 +222,10 @@ def test_an_op_that_inductor_only_calls_compiles_where_ci_is_set(monkeypatch):
 
     in_place = torch.ops.aten.addmm_.default
     monkeypatch.setenv("CI", "true")
-    monkeypatch.setattr(config, "force_disable_caches", True)
     monkeypatch.delitem(lowering.lowerings, in_place, raising=False)
     # A chunked loss adds to the head's gradient in place.
     labels, given = torch.arange(2048), (floats(2**14, 8), floats(2048, 8))
     step = ft.grad(lambda w, x: F.cross_entropy(x @ w.T, labels))
-    assert_trees_close(ft.jit(step)(*given), step(*given), 1e-5)
+    with config.patch(force_disable_caches=True):
+        assert_trees_close(ft.jit(step)(*given), step(*given), 1e-5)
     assert in_place in lowering.fallbacks

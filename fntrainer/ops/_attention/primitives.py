@@ -30,8 +30,6 @@ _KERNELS: dict[str, tuple[_Function, _Function]] = {
     "padded": (varlen.padded_forward, varlen.padded_backward),
     "spans": (triton_launch.forward, triton_launch.backward),
 }
-# These need real tensors. For the others, compiled code builds the tables and segments itself.
-_CALLED = ("flash", "tiles")
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, scale: float, *fields: Any) -> tuple[Tensor, ...]:
@@ -40,7 +38,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, scale: float, *fields: Any) -> tup
     if kernel == "unfused":
         lse = unfused.scores(q, k, scale, mask).logsumexp(-1).contiguous()
         return unfused.attend(q, k, v, scale, mask).contiguous(), lse
-    run = _CALL_FORWARD if kernel in _CALLED else _run_forward
+    run = _CALL_FORWARD if _is_called(kernel, q) else _run_forward
     out, lse = run(kernel, *_prepared(q, k, v), scale, *mask)
     return out[..., : v.shape[3]].contiguous(), lse
 
@@ -59,10 +57,17 @@ def _backward(
     kernel = choose(q, k, v, mask)
     if kernel == "unfused":
         return unfused.gradients(grad, q, k, v, scale, mask)
-    run = _CALL_BACKWARD if kernel in _CALLED else _run_backward
+    run = _CALL_BACKWARD if _is_called(kernel, q) else _run_backward
     grads = run(kernel, *_prepared(grad, q, k, v, out), lse.contiguous(), scale, *mask)
     pairs = zip(grads, (q, k, v), strict=True)
     return tuple(found[..., : x.shape[3]].contiguous() for found, x in pairs)
+
+
+def _is_called(kernel: str, q: Tensor) -> bool:
+    """Whether it needs real tensors. For the others, compiled code builds tables and segments."""
+    # The fake kernel of torch 2.11 says that the log-sum-exp of float64 operands is float32.
+    is_mistyped = q.dtype == torch.float64 and torch.__version__ < "2.13"
+    return kernel in ("flash", "tiles") or is_mistyped
 
 
 def _prepared(*tensors: Tensor) -> list[Tensor]:
