@@ -86,7 +86,7 @@ def test_a_capture_follows_documents_that_change(small_tiles):
 
 @pytest.mark.compiled
 def test_compiled_code_calls_the_tiles():
-    check(300, case.masks(300)["everything"], ft.jit)
+    check(400, case.masks(400)["everything"], ft.jit)
 
 
 def test_mixed_precision_leaves_the_description_alone():
