@@ -25,7 +25,7 @@ from fntrainer.recipes.data.tokenizer import Tokens
 from fntrainer.recipes.text import reading
 
 # Raise it when the file's layout changes, or the same input would give other tokens.
-_VERSION = 4
+_VERSION = 5
 _SECONDS_BETWEEN_REPORTS = 10.0
 
 Say = Callable[[str], object]

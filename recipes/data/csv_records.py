@@ -3,10 +3,10 @@
 import csv
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from fntrainer.errors import Error, suggest
-from fntrainer.recipes.data import json_records
+from fntrainer.errors import Error
+from fntrainer.recipes.data import fields, json_records
 from fntrainer.recipes.data.json_records import Record
 from fntrainer.recipes.data.sources import ROLE, File
 from fntrainer.recipes.text import stream_text
@@ -16,28 +16,38 @@ _NO_SEPARATOR = "\0"  # No text has it.
 _HEADER_LINES = 30
 
 
-def read(file: File, field: str, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
-    """The header is the first line that `is_header` accepts, under any usual separator."""
+def read(file: File, layouts: list[fields.Layout]) -> Iterator[Record]:
+    """The header is the first line that names a layout's fields, under any usual separator."""
+
+    def is_header(names: Sequence[str]) -> bool:
+        return bool(fields.match(dict.fromkeys(names, ""), layouts))
+
     limit = json_records.MAX_RECORD_CHARACTERS
     csv.field_size_limit(max(csv.field_size_limit(), limit))
     lines = enumerate(stream_text(file.path, ROLE, limit + 1, by_line=True), start=1)
     filled = ((number, line) for number, line in lines if line.strip(f' \n"{_SEPARATORS}'))
     seen: list[list[str]] = []
-    for _, line in itertools.islice(filled, _HEADER_LINES):
+    above: dict[int, dict[str, list[str]]] = {}
+    for number, line in itertools.islice(filled, _HEADER_LINES):
         splits = {each: _cells(line, each) for each in _SEPARATORS}
         seen.append(max(splits.values(), key=len))
         if separator := next((each for each in splits if is_header(splits[each])), None):
             break
+        above[number] = splits
     else:
         if not seen:
             return
         likeliest = next((cells for cells in seen[:3] if len(cells) > 1), seen[0])
-        raise Error(
-            f"{file.path}: no header has the column {field!r}.",
-            "Set data.field to the one that holds the text, or add a header row.",
-            suggest(field, [name[:80] for name in likeliest][:1000]),
-        )
+        raise fields.no_field(str(file.path), layouts[0], likeliest, "no header has the column")
     names = splits[separator]
+    # A row with a cell such as "text" looks like a header too, but lies under a line as wide.
+    full = [n for n, each in above.items() if sum(map(bool, each[separator])) >= len(names) > 1]
+    if full and number - 1 in above:
+        raise Error(
+            f"{file.path}: either line {full[0]} or line {number} may be the header.",
+            f"If it is line {full[0]}, set data.field to one of its columns.",
+            f"If it is line {number}, put an empty line above it.",
+        )
     if len(names) == 1:  # Commas need no quotes where there is nothing to separate.
         separator = _NO_SEPARATOR
     if twice := [name for name in names if is_header([name]) and names.count(name) > 1]:

@@ -41,6 +41,7 @@ def read(file: File, settings: Data, wants_pairs: bool, tally: Tally) -> Iterato
         yield from _text(file, keeps_blank=settings.version == 1)
         return
     layouts, layout = fields.layouts(settings.field, wants_pairs), None
+    is_settled = settings.version == 1
     try:
         for place, record in _records(file, layouts):
             try:
@@ -49,7 +50,11 @@ def read(file: File, settings: Data, wants_pairs: bool, tally: Tally) -> Iterato
                 layout = layout or fields.match(record, layouts)
                 if layout is None:
                     raise fields.no_field(place, layouts[0], record)
-                yield fields.parse(record, layout, place)
+                item = fields.parse(record, layout, place)
+                if not is_settled and isinstance(item, Document):
+                    is_settled, layout = True, fields.narrowed(layout, record, place)
+                    item = fields.parse(record, layout, place)
+                yield item
             except Skip as reason:
                 tally.skip(reason, place)
     except Error as error:
@@ -71,10 +76,7 @@ def _records(file: File, layouts: list[Layout]) -> Iterator[Record]:
     if file.format == "jsonl":
         return json_records.read(file)
     if file.format in ("csv", "tsv"):
-        wanted = layouts[0].required[0]
-        return csv_records.read(
-            file, wanted, lambda names: bool(fields.match(dict.fromkeys(names, ""), layouts))
-        )
+        return csv_records.read(file, layouts)
     if file.format == "npy":
         return binary_records.read_array(file)
     return binary_records.read_table(file, lambda names, at: fields.columns(names, layouts, at))

@@ -1,5 +1,7 @@
 """Tells from a record's fields what it is: a document, token ids, a chat or a preference pair."""
 
+import difflib
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
@@ -13,6 +15,8 @@ _MASKS = ("completion_mask", "assistant_masks")
 _OPTIONAL = ("prompt", "system", "tools", "chat_template_kwargs", "labels", "attention_mask")
 _SIZED = (str, bytes, list, np.ndarray)
 _ABSENT = object()
+_IDS_IN_TEXT = re.compile(r"\[\s*\d+\s*,[\d\s,]+\]")
+_NAMES_SHOWN = 8
 
 
 class Document(NamedTuple):
@@ -76,25 +80,56 @@ def columns(names: list[str], options: list[Layout], place: str) -> list[str]:
 def parse(record: dict[str, Any], layout: Layout, place: str) -> Item:
     fields = [Field(place, name, _find(record, name)) for name in layout.required]
     if any(field.value is _ABSENT for field in fields):
-        raise no_field(place, layout, record)
+        absent = _first_absent(layout, record)
+        raise Error(
+            f"{place}: there is no field {absent!r}.",
+            "The file's first record has it, and every other needs it too.",
+            suggest(absent, [name[:80] for name in record][:1000]),
+        )
     for field in fields:
         if field.value is None or (isinstance(field.value, _SIZED) and not len(field.value)):
             raise Skip(f"with no {field.name!r}")
     return layout.parse(record, *fields)
 
 
-def no_field(place: str, layout: Layout, known: Iterable[str]) -> Error:
+def narrowed(layout: Layout, record: dict[str, Any], place: str) -> Layout:
+    """A file whose first text is a chat or token ids, written as JSON, is a file of those."""
+    field = Field(place, layout.required[0], _find(record, layout.required[0]))
+    if field.has_messages():
+        return layout._replace(parse=_chat)
+    if _IDS_IN_TEXT.fullmatch(field.text()):
+        return layout._replace(parse=_token_ids)
+    return layout
+
+
+def no_field(
+    place: str, layout: Layout, known: Iterable[str], problem: str = "there is no field"
+) -> Error:
+    """For a file whose fields fit no kind. `layout` is the first that was tried."""
     names = [name[:80] for name in known][:1000]
-    absent = next((name for name in layout.required if not _key(names, name)), layout.required[0])
+    absent = _first_absent(layout, names)
     if layout.parse is _pair:
         advice = "With dpo.beta set, each record needs 'chosen' and 'rejected'."
     elif _key(names, "chosen") and _key(names, "rejected"):
         advice = "These are preference pairs: use the recipe dpo, or set data.field=chosen."
-    elif layout.parse is _by_value:
-        advice = "Set data.field to the one that holds the text."
+    elif _key(names, "role") or (_key(names, "from") and _key(names, "value")):
+        advice = (
+            'These are single messages. Write each chat as one record, {"messages": [...]}. '
+            "For documents, set data.field."
+        )
     else:
-        advice = "The file's first record has it, and every other needs it too."
-    return Error(f"{place}: there is no field {absent!r}.", advice, suggest(absent, names))
+        advice = (
+            "For documents, set data.field to the one that holds the text. For chats, each "
+            "record needs 'messages', or 'prompt' and 'completion'."
+        )
+    if near := difflib.get_close_matches(absent, names, n=1, cutoff=0.7):
+        return Error(f"{place}: {problem} {absent!r}.", advice, suggest(absent, near))
+    shown = ", ".join(map(repr, names[:_NAMES_SHOWN])) + ", ..." * (len(names) > _NAMES_SHOWN)
+    return Error(f"{place}: {problem} {absent!r}{f', only {shown}' if names else ''}.", advice)
+
+
+def _first_absent(layout: Layout, names: Iterable[str]) -> str:
+    return next((name for name in layout.required if not _key(names, name)), layout.required[0])
 
 
 def _by_value(record: dict[str, Any], field: Field) -> Item:

@@ -1,6 +1,7 @@
 """Reads a field's value as text, token ids or messages, and names the field where it is not."""
 
 import json
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,12 @@ ROLES = {
     "function_call": "assistant",
 }
 _TYPES = {bool: "true or false", list: "a list", dict: "an object", str: "text"}
+# A list of messages in a cell, even one that is cut off or spelled as Python prints it.
+_MESSAGES_IN_TEXT = re.compile(
+    r"""\[\s*\{(?=.*?['"](content|value)['"]:)"""
+    rf""".*?['"](role|from)['"]:\s*['"]({"|".join(ROLES)})['"]""",
+    re.DOTALL,
+)
 
 
 class Skip(Exception):
@@ -52,7 +59,8 @@ class Field(NamedTuple):
         try:
             return json.loads(self.value, strict=False)
         except (ValueError, RecursionError):
-            raise self._error("is text, and not JSON. In a table, write it as JSON") from None
+            advice = "In a table, write each list whole, with json.dumps"
+            raise self._error(f"is text, and not JSON. {advice}") from None
 
     def integers(self) -> NDArray[Any]:
         try:
@@ -71,13 +79,13 @@ class Field(NamedTuple):
         return [self._message(each) for each in found]
 
     def has_messages(self) -> bool:
-        """Text counts only if it is a whole list of them, since an answer may be other JSON."""
+        """Text counts only if it is a list of them, since an answer may be other JSON."""
         if not (isinstance(self.value, str) and self.value.startswith("[")):
             return isinstance(self.value, list | dict)
         try:
             return bool(self.messages())
         except (Error, Skip):
-            return False
+            return bool(_MESSAGES_IN_TEXT.match(self.value))
 
     def is_not(self, wanted: str) -> Error:
         kind = "a number" if type(self.value) in (int, float) else _TYPES.get(type(self.value))

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow
 import pytest
 import transformers
-from data_case import all_examples, dataset, texts, write, write_records, write_tokenizer
+from data_case import all_examples, chat, dataset, texts, write, write_records, write_tokenizer
 from helpers import SAVED_AS
 from pyarrow import ipc, parquet
 from run_case import scratch_folder, train  # noqa: F401
@@ -80,6 +80,11 @@ def test_a_tsv_file_that_quotes_nothing():
     ("name", "content", "message"),
     [
         ("a.csv", "id,body\n1,a\n", "no header has the column 'text'.*data.field"),
+        ("a.csv", "prompt,response\na,b\n", "only 'prompt', 'response'.*'prompt' and 'completion'"),
+        ("a.csv", "prompt,chosen,rejected\na,b,c\n", "use the recipe dpo"),
+        ("a.csv", "kind,body\nimage,a\ntext,b\ntext,c\n", "either line 1 or line 3 may be the"),
+        ("a.json", '[{"instruction": "a", "output": "b"}]', "For chats, each record needs"),
+        ("a.jsonl", json.dumps(chat("a", "b")), "single messages. Write each chat as one record"),
         ("a.csv", "id,text\n1,a\n2,a, b\n", "line 3: the row has 3 cells, but the header has 2"),
         ("a.csv", 'id,text\n1,"a\n2,b\n', "line 2: not valid CSV"),
         ("a.csv", "text,text\na,b\n", "two columns are named 'text'"),
@@ -102,6 +107,33 @@ def test_a_file_that_cannot_be_read_is_named_with_the_cause(name, content, messa
     with pytest.raises(ft.Error, match=f"(?s){message}") as refusal:
         dataset(write(name, content))
     assert name in str(refusal.value)
+
+
+def write_cells(name, *rows):
+    csv.writer(out := io.StringIO()).writerows(rows)
+    return write(name, out.getvalue())
+
+
+def test_the_column_that_data_field_names_may_hold_chats_or_ids_as_json():
+    chats, tokenizer = [chat("a", "b"), chat("What is it?", "yes")], write_tokenizer()
+    write_records("a.jsonl", [{"messages": each} for each in chats])
+    write_cells("a.csv", ["id", "turns"], [0, ""], *([1, json.dumps(each)] for each in chats))
+    wanted = all_examples("a.jsonl", tokenizer=tokenizer)
+    assert all_examples("a.csv", field="turns", tokenizer=tokenizer) == wanted
+    assert texts(write_cells("b.csv", ["ids"], [[97, 98]], [[99]]), field="ids") == ["ab", "c"]
+
+    documents = ["plain", json.dumps(chats[0]), "[1, 2]"]
+    write_records("b.jsonl", [{"text": each} for each in documents])
+    write_records("c.jsonl", [{"text": each} for each in documents[1:]])
+    assert texts("b.jsonl") == documents and texts("c.jsonl", version=1) == documents[1:]
+
+
+@pytest.mark.parametrize("spell", [str, lambda x: json.dumps(x)[:-3]], ids=["by pandas", "cut off"])
+def test_messages_that_are_not_json_are_not_taken_for_text(spell):
+    cells = [spell(chat("a")), spell(chat("a", "b")[1:])]
+    write_cells("a.csv", ["prompt", "completion"], cells, cells)
+    with pytest.raises(ft.Error, match=r"line 2: .* is text, and not JSON.*json\.dumps"):
+        dataset("a.csv", 200, tokenizer=write_tokenizer())
 
 
 def test_ready_token_ids_are_taken_as_they_are():
@@ -145,7 +177,7 @@ def test_a_downloaded_folder_gives_its_data_and_the_run_says_what_it_skipped(cap
         "Skipped set/LICENSE.txt, set/README.md, set/train/state.json: not data, by name.",
         "Skipped set/logo.png: no known suffix.",
         "Skipped set/empty.jsonl.zst, set/empty.parquet: empty.",
-        "Skipped 1 file as metadata. set/metadata.csv: no header has the column 'text'.",
+        "Skipped 1 file as metadata. set/metadata.csv: no header has the column 'text', only",
         "Skipped 3 records with no 'text', the first at set/train/data-00000-of-00001.arrow, row 6",
         "Training reads set/test.json too.",
         "Example 2 of set, with its trained tokens in ⟦ ⟧:\nt⟦wo\n\nlines\twith a⟧\n",
