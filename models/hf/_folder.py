@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -53,10 +54,15 @@ class Folder:
         elif not self.path.is_dir():
             raise Error(f"The model {self.name!r} is a file.", "Name the folder that holds it.")
         if not (self.path / CONFIG).is_file():
-            raise Error(
-                f"The model {self.name!r} has no {CONFIG}.",
-                "Name a folder that hf.save or transformers' save_pretrained wrote.",
-            )
+            advice = "Name a folder that hf.save or transformers' save_pretrained wrote."
+            if (self.path / "adapter_config.json").is_file():
+                advice = "It is only an adapter. Merge it into its base, and name that model."
+            elif (self.path / "config.yaml").is_file() and (self.path / "checkpoints").is_dir():
+                command = shlex.join(["fntrainer", "export", str(self.path / "config.yaml")])
+                advice = (
+                    f"It is a run's folder. Run `{command}`, and name the folder that it writes."
+                )
+            raise Error(f"The model {self.name!r} has no {CONFIG}.", advice)
 
     def fetch(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that the model has, which are now on disk."""

@@ -43,7 +43,8 @@ def evaluate(job: Job) -> int:
     loss = Evaluator(job).validation_loss(params)
     if job.is_rank_zero:
         perplexity = math.inf if loss > 700 else math.exp(loss)
-        print(f"val_loss {loss:.6f}  perplexity {perplexity:.4g}  of {origin}", flush=True)
+        detail = "per pair" if job.recipe.dpo.beta else f"perplexity {perplexity:.4g}"
+        print(f"val_loss {loss:.6f}  {detail}  of {origin}", flush=True)
     return 0
 
 
@@ -82,11 +83,14 @@ def restore(job: Job) -> tuple[str, Any]:
             raise ft.Error(
                 f"ft.fit made {saved.path(step)}, and no recipe.", "Read it with ft.load."
             )
-        if changed := identity.change(record[identity.MODEL], identity.of_model(job)):
-            raise ft.Error(
-                f"{saved.path(step)} is of another model: {changed}.",
-                f"Pass {out.config} as the recipe.",
-            )
+        facts = identity.of_model(job)
+        if changed := identity.change(record[identity.MODEL], facts):
+            advice = f"Pass {out.config} as the recipe, and change no model or lora key."
+            if not identity.change(record[identity.MODEL], identity.without_checksum(facts)):
+                advice = (
+                    f"Put the weights that it was trained on back in {recipe.model.pretrained!r}."
+                )
+            raise ft.Error(f"{saved.path(step)} is of another model: {changed}.", advice)
         params = ft.load(saved.path(step), {"params": job.inputs[0]})["params"]
     except Damaged as error:
         earlier = [f"checkpoint.step={each} reads an earlier one." for each in steps if each < step]

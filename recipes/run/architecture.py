@@ -12,6 +12,7 @@ import torch
 
 import fntrainer as ft
 from fntrainer.errors import Error
+from fntrainer.ir.globs import Globs
 from fntrainer.models import deepseek_v3, hf, llama
 from fntrainer.models.hf import _adapter, _causal, _load, _specs
 from fntrainer.models.hf._folder import CONFIG, Folder
@@ -104,10 +105,11 @@ def widened(weights: Any) -> Any:
     return ft.tree.map(lambda x: x.float() if x.element_size() < 4 else x, weights)
 
 
-def lora_targets(model: Config, targets: Any) -> Any:
+def lora_targets(model: Config, targets: str | list[str], weights: Any) -> list[str]:
     """Models have many names for their projections, so the default finds them by type."""
     if targets != _PROJECTIONS or not isinstance(model, _causal.Config):
-        return targets
+        matrices = [path for path, x in ft.tree.leaves_with_path(weights) if x.ndim > 1]
+        return [_as_glob(x, matrices) for x in ([targets] if isinstance(targets, str) else targets)]
     return [
         f"{name}.weight"
         for name in _specs.linear_layers(model.module)
@@ -125,6 +127,20 @@ def check_pretrained(recipe: Recipe) -> None:
             f"model.{changed[0]} is set, but model.pretrained={source!r} decides the model.",
             "Drop that key, or set model.pretrained=null.",
         )
+
+
+def _as_glob(target: str, matrices: list[str]) -> str:
+    """PEFT names a layer by the end of its path, as in `q_proj`."""
+    for glob in (target, f"*.{target}"):
+        with contextlib.suppress(Error):
+            Globs({glob: True}).select(matrices, "", "")
+            return glob
+    layers = dict.fromkeys(x.removesuffix(".weight").rpartition(".")[2] for x in matrices)
+    raise Error(
+        f"lora.targets: {target!r} matches no matrix.",
+        f"Give a list such as lora.targets=[a,b], of globs or of these names: {', '.join(layers)}.",
+        "Without the key, the linear layers of every block are adapted.",
+    )
 
 
 def _pretrained(base: Folder, seq_len: int) -> Config:

@@ -11,6 +11,7 @@ Facts = dict[str, Any]
 
 # The groups of facts, under the names that checkpoints store them by.
 MODEL, ORDER, HYPERPARAMETERS = "model", "order", "course"
+_CHECKSUM = "the checksum of model.pretrained"
 
 # What held for every run before checkpoints recorded it.
 _ONCE_FIXED: Facts = {"optimizer.name": "adamw", "optimizer.schedule": "cosine", "dpo.beta": None}
@@ -21,7 +22,7 @@ def of_model(job: Job) -> Facts:
     model = {"pretrained": job.recipe.model.pretrained, "revision": job.recipe.model.revision}
     facts = _prefixed("model", model | architecture.facts_of(job.model))
     if job.base and not job.base.commit and job.rereads_base:
-        facts["the checksum of model.pretrained"] = base.checksum(job.base, job.recipe)
+        facts[_CHECKSUM] = base.checksum(job.base, job.recipe)
     lora = job.recipe.lora
     facts["lora.rank"] = lora.rank
     if lora.rank:
@@ -30,6 +31,11 @@ def of_model(job: Job) -> Facts:
         if not job.recipe.model.pretrained:  # The frozen weights are drawn again, not saved.
             facts["seed"] = job.recipe.seed
     return facts
+
+
+def without_checksum(facts: Facts) -> Facts:
+    """Those that keys decide, and not the base's files."""
+    return {name: value for name, value in facts.items() if name != _CHECKSUM}
 
 
 def of_run(job: Job) -> dict[str, Facts]:

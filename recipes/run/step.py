@@ -82,7 +82,7 @@ class StepBuilder:
 
     def init_adapters(self, key: Tensor, weights: Any) -> Any:
         assert self.recipe.lora.rank is not None
-        targets = architecture.lora_targets(self.model, self.recipe.lora.targets)
+        targets = architecture.lora_targets(self.model, self.recipe.lora.targets, weights)
         return lora.init(key, weights, self.recipe.lora.rank, targets)
 
     def weights(self, params: Any, frozen: Any = None, *, merged: bool = False) -> Any:

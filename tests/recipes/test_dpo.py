@@ -13,6 +13,7 @@ from run_case import QUICK, error_line, rows, scratch_folder, train  # noqa: F40
 
 import fntrainer as ft
 from fntrainer.models import hf, llama
+from fntrainer.recipes.cli import main
 from fntrainer.recipes.config import files as config
 from fntrainer.recipes.run.evaluate import Evaluator
 from fntrainer.recipes.run.job import Job
@@ -83,12 +84,14 @@ def test_the_loss_and_gradients_are_the_formulas(form, lora):
     assert abs(expected[0] - math.log(2)) > 0.01
 
 
-def test_a_run_learns_the_preferences_and_keeps_its_reference_when_it_resumes():
+def test_a_run_learns_the_preferences_and_keeps_its_reference_when_it_resumes(capsys):
     overrides = [*keys(), "optimizer.schedule=constant", "optimizer.warmup_steps=0"]
     assert train(*overrides, "steps=3") == train(*overrides, "steps=4") == 0
     losses = [row["loss"] for row in rows()]
     assert losses[0] == pytest.approx(math.log(2))
     assert losses == sorted(losses, reverse=True) and len(losses) == 4
+    assert main(["eval", "run/config.yaml"]) == 0
+    assert f"val_loss {rows()[-1]['val_loss']:.6f}  per pair" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

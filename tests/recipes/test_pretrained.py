@@ -235,7 +235,34 @@ def test_a_run_refuses_a_base_whose_files_have_changed(capsys):
     for command in ("train", "export"):
         capsys.readouterr()
         assert run(command, "lora.rank=2") == 1
-        assert "the checksum of model.pretrained was" in error_line(capsys)
+        assert "the checksum of model.pretrained was" in (line := error_line(capsys))
+    assert "Put the weights that it was trained on back in 'base'" in line
+
+
+def test_lora_targets_may_be_spelled_as_in_peft():
+    save_base("llama", **OWN_LLAMA)
+
+    def adapted(targets):
+        return list(job_of("lora.rank=2", f"lora.targets={targets}").arguments[0])
+
+    assert adapted("[q_proj,self_attn.v_proj]") == adapted("[*.q_proj,*.v_proj]")
+    with pytest.raises(ft.Error, match=r"(?s)lora\.targets: 'all-linear'.*names: .*q_proj"):
+        adapted("all-linear")
+
+
+@pytest.mark.parametrize(
+    "entries, message",
+    [
+        (["adapter_config.json"], "only an adapter"),
+        (["config.yaml", "checkpoints/a"], "`fntrainer export base/config.yaml`"),
+    ],
+)
+def test_a_run_or_an_adapter_is_told_from_a_model(entries, message, capsys):
+    for name in entries:
+        Path("base", name).parent.mkdir(exist_ok=True)
+        Path("base", name).touch()
+    assert run("train") == 1
+    assert message in error_line(capsys)
 
 
 def test_a_released_run_keeps_its_float32_base():
