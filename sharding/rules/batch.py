@@ -146,7 +146,8 @@ for _name in (
     "geqrf",
     "ormqr",
 ):
-    RULES[getattr(aten, _name).default] = _all_but_last(2)
+    if hasattr(aten, _name):  # torch 2.14 has dropped `cholesky`.
+        RULES[getattr(aten, _name).default] = _all_but_last(2)
 RULES[aten._linalg_solve_ex.default] = _solve
 RULES[aten.linalg_solve_triangular.default] = by_einsum("...__,...__->...__")
 RULES[aten.cholesky_solve.default] = by_einsum("...__,...__->...__")

@@ -69,7 +69,8 @@ def padded_backward(
 ) -> tuple[Tensor, ...]:
     query_order, key_order, segments = _real_tokens_first(mask, q)
     grad, q, out, lse = sort_tokens(query_order, grad, q, out, lse)
-    operands = grad, q, *sort_tokens(key_order, k, v), out, lse
+    k, v = sort_tokens(key_order, k, v)
+    operands = grad, q, k, v, out, lse
     grads = _flash_backward(*operands, scale, mask, segments)
     if mask.causal:
         spans = _spans_of_padding(mask, key_order)
