@@ -11,10 +11,14 @@ from fntrainer.recipes.data.fields import Document, Item, Layout
 from fntrainer.recipes.data.json_records import Record
 from fntrainer.recipes.data.sources import ROLE, File
 from fntrainer.recipes.data.values import Skip
-from fntrainer.recipes.text import stream_text
+from fntrainer.recipes.text import reading, stream_text
 
 _CHUNK_CHARACTERS = 1 << 18
 _MAX_REASONS = 20
+_OTHER_KINDS = {
+    b"version https://git-lfs": ("only a Git LFS pointer", "Run `git lfs pull` in its clone."),
+    b"PK\x03\x04": ("a workbook or a zip archive", "Save its sheet as CSV, or unpack it."),
+}
 
 
 @dataclasses.dataclass
@@ -37,6 +41,8 @@ class Tally:
 
 def read(file: File, settings: Data, wants_pairs: bool, tally: Tally) -> Iterator[Item]:
     """A document's chunks must be consumed before the next item is asked for."""
+    if settings.version != 1:
+        _refuse_other_kinds(file)
     if file.format == "text":
         yield from _text(file, keeps_blank=settings.version == 1)
         return
@@ -61,6 +67,16 @@ def read(file: File, settings: Data, wants_pairs: bool, tally: Tally) -> Iterato
         if layout or not file.may_be_metadata:
             raise
         tally.not_data = str(error)
+
+
+def _refuse_other_kinds(file: File) -> None:
+    if not file.path.is_file():  # A pipe can be read only once.
+        return
+    with reading(file.name), file.path.open("rb") as opened:
+        start = opened.read(64)
+    for signature, (kind, way_out) in _OTHER_KINDS.items():
+        if start.startswith(signature):
+            raise Error(f"{file.name} is {kind}.", way_out)
 
 
 def _text(file: File, keeps_blank: bool) -> Iterator[Document]:

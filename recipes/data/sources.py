@@ -40,6 +40,7 @@ _ABOUT_THE_DATA = re.compile(
     r"|(dataset_infos?|dataset_dict|state)\.json|cache-[0-9a-f]{16}.*\.arrow"
 )
 _OFTEN_METADATA = (".json", ".csv", ".tsv", ".tab", ".npy")
+_HUB_NAME = re.compile(r"\w[\w-]*/\w[\w-]*", re.ASCII)
 
 
 class File(NamedTuple):
@@ -144,6 +145,12 @@ def _match(pattern: str, settings: Data) -> Source:
                 f"Name other files with a glob, such as {str(path / '**' / '*.md')!r}.",
             )
         return source
+    if not os.path.exists(path.parent) and _HUB_NAME.fullmatch(pattern):
+        raise Error(
+            f"{name_file(path, ROLE)} does not exist.",
+            "If it is a data set of the Hugging Face hub, set data.path=data after "
+            f"`hf download {pattern} --repo-type dataset --local-dir data`.",
+        )
     if os.path.exists(path) or not set("*?[") & set(pattern):
         with reading(name_file(path, ROLE)):
             path.stat()

@@ -92,6 +92,8 @@ def test_a_tsv_file_that_quotes_nothing():
         ("a.json", '[{"text": "a"},', "ends inside its array, after 1 records"),
         ("a.json", '["a"]', "record 1: the record is not a JSON object"),
         ("a.jsonl.zst", zstd(50 * JSONL)[:-9], "cannot be read"),
+        ("a.txt", "version https://git-lfs.github.com/spec/v1\nsize 9\n" * 9, "git lfs pull"),
+        ("a.xlsx", b"PK\x03\x04\x14\x00", "is a workbook.*as CSV"),
         ("a.arrow", JSONL, "not valid Arrow"),
         ("a.npy", JSONL, "not a NumPy array"),
         ("a.jsonl", '{"input_ids": [1, 256]}', "token 256 is outside the model's vocabulary"),
@@ -107,6 +109,11 @@ def test_a_file_that_cannot_be_read_is_named_with_the_cause(name, content, messa
     with pytest.raises(ft.Error, match=f"(?s){message}") as refusal:
         dataset(write(name, content))
     assert name in str(refusal.value)
+
+
+def test_a_data_set_of_the_hub_must_be_downloaded_first():
+    with pytest.raises(ft.Error, match="hf download owner/chats --repo-type dataset"):
+        dataset("owner/chats")
 
 
 def write_cells(name, *rows):
