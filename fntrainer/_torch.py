@@ -350,9 +350,10 @@ def wrap_checkpointing(reentrant: Callable[..., Any], around_call: Callable[...,
     from torch.utils import checkpoint
 
     module: Any = checkpoint
-    function, generator = module.CheckpointFunction, module._checkpoint_without_reentrant_generator
+    function, name = module.CheckpointFunction, "_checkpoint_without_reentrant_generator"
     function.apply = functools.partial(reentrant, function.apply)
-    module._checkpoint_without_reentrant_generator = functools.partial(around_call, generator)
+    name += "_impl" * hasattr(module, f"{name}_impl")  # From torch 2.14 on.
+    setattr(module, name, functools.partial(around_call, getattr(module, name)))
 
 
 @contextlib.contextmanager

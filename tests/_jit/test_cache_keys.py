@@ -113,7 +113,7 @@ def test_each_gpu_has_its_own_kernel(monkeypatch):
 def test_source_that_changes_under_a_process_is_not_trusted(tmp_path, monkeypatch):
     package = tmp_path / "fntrainer"
     package.mkdir()
-    for name in ("__init__.py", "_source.py"):
+    for name in ("__init__.py", "_gc.py", "_source.py"):
         shutil.copy(Path(ft.__file__).with_name(name), package)
 
     def digest(edit=""):

@@ -84,7 +84,8 @@ def solvers(x):
     a, lower = square(x), torch.linalg.cholesky(square(x))
     ldl, pivots = torch.linalg.ldl_factor(a)
     solved = torch.linalg.ldl_solve(ldl, pivots, x) + torch.cholesky_solve(x, lower)
-    return solved, *torch.triangular_solve(x, a[0]), torch.cholesky_inverse(torch.cholesky(a))
+    factor = torch.cholesky(a) if hasattr(torch.ops.aten, "cholesky") else lower
+    return solved, *torch.triangular_solve(x, a[0]), torch.cholesky_inverse(factor)
 
 
 def reflectors(x):
