@@ -12,7 +12,7 @@ from torch import Tensor
 from fntrainer.ir.instructions import HostSync, Start
 from fntrainer.ir.messages import messages
 from fntrainer.runtime.distributed.channels import Channel, channel_of, rank_lists
-from fntrainer.runtime.distributed.shared_memory import Outboxes
+from fntrainer.runtime.distributed.shared_memory import Block, Outboxes
 from fntrainer.runtime.distributed.world import World
 from fntrainer.runtime.executor import ragged_parts
 from fntrainer.sharding.mesh import Mesh, coordinates, peers
@@ -104,23 +104,27 @@ class DistributedRank:
         inputs: list[Tensor],
         outputs: list[Tensor],
     ) -> Pending:
-        """Packs a message into one matrix each way, with a row for each member's part."""
+        """A message is one matrix each way, with a row for each member's part."""
         count = len(members)
         rows_in = count if step.kind in ("reduce_scatter", "all_to_all") else 1
         rows_out = count if step.kind in ("all_gather", "all_to_all") else 1
-        sent = _pack(inputs, rows_in)
-        targets = [output.view(rows_out, output.numel() // rows_out) for output in outputs]
+        matrices, targets = _as_rows(inputs, rows_in), _as_rows(outputs, rows_out)
         widths = [target.shape[1] for target in targets]
-        received = targets[0] if len(targets) == 1 else sent.new_empty(rows_out, sum(widths))
-        if not received.numel():
+        if not sum(widths):
             return Pending(step, ())
-        if self._on_gloo and (count == 2 or step.kind != "all_reduce"):
-            works, after = self._exchange(step, group, members, sent, received)
-        else:
-            works, after = _native(step, group, members, sent, received)
+        is_pairwise = self._on_gloo and (count == 2 or step.kind != "all_reduce")
+        outboxes = self._outboxes[frozenset(step.axes)]
+        block = outboxes.reserve(sum(x.nbytes for x in matrices)) if is_pairwise else None
+        release = [functools.partial(outboxes.release, block)] if block else []
+        if block and block.size:
+            return Pending(step, (), [self._share(step, block, matrices, targets), *release])
+        sent = matrices[0] if len(matrices) == 1 else torch.cat(matrices, dim=1)
+        received = targets[0] if len(targets) == 1 else sent.new_empty(rows_out, sum(widths))
+        move = self._exchange if is_pairwise else _native
+        works, after = move(step, group, members, sent, received)
         if len(targets) > 1:
             after.append(lambda: torch.split_with_sizes_copy(received, widths, 1, out=targets))
-        return Pending(step, works, after)
+        return Pending(step, works, [*after, *release])
 
     def _ragged(
         self,
@@ -143,6 +147,33 @@ class DistributedRank:
         received[own].copy_(sent[own])
         return works
 
+    def _share(
+        self, step: Start, block: Block, matrices: list[Tensor], targets: list[Tensor]
+    ) -> Callable[[], None]:
+        """Packs a message straight into the outbox, and returns what reads the others' there."""
+        outboxes, members = self._outboxes[frozenset(step.axes)], self._peers(step.axes)
+        own, rows = members.index(self._world.rank), len(matrices[0])
+        others = [index for index in range(len(members)) if index != own]
+        boxes = [outboxes.view(x, block).view(matrices[0].dtype).view(rows, -1) for x in members]
+        for row in {index % rows for index in others}:
+            torch.cat([x[row] for x in matrices], out=boxes[own][row])
+        outboxes.announce(block)
+
+        def collect() -> None:
+            totals, widths = [x[own % rows] for x in matrices], [x.shape[1] for x in matrices]
+            if step.kind not in _REDUCING:
+                for target, mine in zip(targets, totals, strict=True):
+                    target[own] = mine
+            outboxes.wait(block)
+            for index in others:
+                for n, part in enumerate(boxes[index][own % rows].split(widths)):
+                    if step.kind in _REDUCING:
+                        totals[n] = COMBINE[step.reduction](part, totals[n], out=targets[n][0])
+                    else:
+                        targets[n][index] = part
+
+        return collect
+
     def _exchange(
         self,
         step: Start,
@@ -154,34 +185,22 @@ class DistributedRank:
         """Each pair swaps parts directly, which costs a fraction of gloo's own collectives."""
         own, reduces = members.index(self._world.rank), step.kind in _REDUCING
         others = {index: rank for index, rank in enumerate(members) if index != own}
-        outboxes, mine = self._outboxes[frozenset(step.axes)], sent[own % len(sent)]
-        block, works = outboxes.reserve(sent.nbytes), []
-        if block.size:
-            outbox = outboxes.view(self._world.rank, block, sent)
-            for row in {index % len(sent) for index in others}:
-                outbox[row] = sent[row]
-            outboxes.announce(block)
-            parts = {i: outboxes.view(x, block, sent)[own % len(sent)] for i, x in others.items()}
-        else:
-            # A reduction's first part arrives in its result, so that two ranks need no temporary.
-            spare = (torch.empty_like(mine) if n else received[0] for n in range(len(others)))
-            parts = {i: next(spare) if reduces else received[i] for i in others}
-            works += [dist.irecv(parts[i], rank, group) for i, rank in others.items()]
-            works += [dist.isend(sent[i % len(sent)], rank, group) for i, rank in others.items()]
+        mine = sent[own % len(sent)]
+        # A reduction's first part arrives in its result, so that two ranks need no temporary.
+        spare = (torch.empty_like(mine) if n else received[0] for n in range(len(others)))
+        parts = {i: next(spare) if reduces else received[i] for i in others}
+        works = [dist.irecv(parts[i], rank, group) for i, rank in others.items()]
+        works += [dist.isend(sent[i % len(sent)], rank, group) for i, rank in others.items()]
         if not reduces:
             received[own] = mine
+            return works, []
 
-        def collect() -> None:
-            outboxes.wait(block)
+        def reduce() -> None:
             total = mine
-            for index, part in parts.items():
-                if reduces:
-                    total = COMBINE[step.reduction](part, total, out=received[0])
-                elif block.size:
-                    received[index] = part
-            outboxes.release(block)
+            for part in parts.values():
+                total = COMBINE[step.reduction](part, total, out=received[0])
 
-        return works, [collect]
+        return works, [reduce]
 
 
 def _native(
@@ -227,9 +246,8 @@ def _flat(tensor: Tensor, as_bytes: bool) -> Tensor:
     return flat.view(torch.uint8) if as_bytes or flat.dtype == torch.bool else flat
 
 
-def _pack(tensors: list[Tensor], rows: int) -> Tensor:
-    matrices = [tensor.view(rows, tensor.numel() // rows) for tensor in tensors]
-    return matrices[0] if len(matrices) == 1 else torch.cat(matrices, dim=1)
+def _as_rows(tensors: list[Tensor], rows: int) -> list[Tensor]:
+    return [tensor.view(rows, tensor.numel() // rows) for tensor in tensors]
 
 
 def _describe(step: Start) -> str:

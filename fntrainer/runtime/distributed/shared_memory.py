@@ -95,9 +95,8 @@ class Outboxes:
         self._busy += [block] * fits
         return block
 
-    def view(self, rank: int, block: Block, like: Tensor) -> Tensor:
-        data = self._memory[rank][block.start : block.start + block.size]
-        return data.view(like.dtype).view(like.shape)
+    def view(self, rank: int, block: Block) -> Tensor:
+        return self._memory[rank][block.start : block.start + block.size]
 
     def announce(self, block: Block) -> None:
         """Call once this rank's message is in its outbox."""
