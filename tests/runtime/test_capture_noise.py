@@ -90,6 +90,29 @@ def test_faults_show_through_the_noise(fault, size):
     assert all(trial() for _ in range(20))
 
 
+def test_a_step_whose_sign_the_noise_decides_is_no_fault():
+    def trial():
+        params, grads = torch.randn(2, 512)
+        grads[7] = 0
+
+        def adams_first_step():
+            found = grads + 1e-6 * torch.randn(512)
+            return [params - RATE * found / (found.abs() + 1e-8)]
+
+        return is_rejected([params], adams_first_step, adams_first_step)
+
+    assert sum(trial() for _ in range(100)) == 0
+
+
+def test_a_frozen_index_is_not_taken_for_such_a_step():
+    history = torch.randn(512)
+
+    def written(index):
+        return [history.index_add(0, torch.tensor([index]), noisy(torch.ones(1)))]
+
+    assert is_rejected([history], lambda: written(3), lambda: written(4))
+
+
 def test_a_frozen_random_draw_is_not_taken_for_noise():
     grads, frozen = torch.randn(512), torch.randn(64)
     assert is_rejected([], lambda: [noisy(grads), frozen], lambda: [noisy(grads), torch.randn(64)])

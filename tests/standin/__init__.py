@@ -85,6 +85,7 @@ def attention_noise(relative):
     """Perturbs attention's query gradient, which CUDA sums with atomic additions."""
     from standin import attention
 
+    attention.generator.manual_seed(0)  # Earlier tests have drawn from it.
     previous, attention.noise = attention.noise, relative
     try:
         yield

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend
 from standin.stream import launch
 
 noise = 0.0  # Relative, on the query gradient. See `standin.attention_noise`.
-_generator = torch.Generator().manual_seed(0)
+generator = torch.Generator().manual_seed(0)
 _HALVES = (torch.float16, torch.bfloat16)
 _LSE_ALIGNMENT = 32
 
@@ -207,7 +207,7 @@ def _backward(grads, grad, q, k, v, out, lse, bias, diagonal, scale):
     grad_weights = grad @ _per_query_head(v, q).mT
     grad_scores = weights * (grad_weights - (grad * out).sum(-1, True)) * _scale(q, scale)
     grad_q = grad_scores @ _per_query_head(k, q)
-    grads[0].copy_(grad_q * (1 + noise * torch.randn(grad_q.shape, generator=_generator)))
+    grads[0].copy_(grad_q * (1 + noise * torch.randn(grad_q.shape, generator=generator)))
     for target, wide in zip(
         grads[1:], (grad_scores.mT @ q.float(), weights.mT @ grad), strict=True
     ):

@@ -22,6 +22,8 @@ _SMALLEST_CHUNK, _LARGEST_CHUNK = 2**12, 2**20
 _SCRATCH_BYTES_PER_ELEMENT = 32  # Up to four float64 temporaries.
 _ALIGNMENT = 16
 _OWN_NOISE_FACTOR, _SHARED_NOISE_FACTOR = 10, 2
+# A flip is two typical steps, and a checksum's weights may make it seem nearly twice that.
+_FLIP_STEPS, _FEWEST_TO_FLIP = 3.5, 32
 
 
 def replay_differs(
@@ -91,7 +93,6 @@ def exceeds_noise(
     """
     norm = functools.partial(torch.linalg.vector_norm, dim=-1)
     replay, replay_again, run, run_again = results
-    error = norm((replay - run) + (replay_again - run_again)) / 2
     replay_noise, run_noise, size = norm(replay - replay_again), norm(run - run_again), norm(run)
     noise = torch.maximum(replay_noise, run_noise)
     ulp = torch.stack([x * _relative_ulp(like) for x, like in zip(size, tensors, strict=True)])
@@ -100,6 +101,8 @@ def exceeds_noise(
     # error in a small update would hide behind the size of the parameter.
     distances = torch.cdist(run, inputs, compute_mode="donot_use_mm_for_euclid_dist")
     change = torch.cat([size[:, None], distances], dim=1).amin(1)
+    bias = ((replay - run) + (replay_again - run_again)) / 2
+    error = norm(_without_flips(bias, tensors, change * (noise > 0)))
     shared = torch.where(noise < limit * change, noise / change, 0).max()
     allowed = _OWN_NOISE_FACTOR * (noise + ulp) + _SHARED_NOISE_FACTOR * shared * change
     # Past the limit, noise counts only if replays have it too. A gradient that is zero but for
@@ -108,6 +111,20 @@ def exceeds_noise(
     # If uncaptured runs repeat to the bit, so must the replays.
     passes: Tensor = error <= allowed.minimum(ceiling) * run_noise.any()
     return ~passes.all()
+
+
+def _without_flips(bias: Tensor, tensors: Sequence[Tensor], change: Tensor) -> Tensor:
+    """Forgives each tensor two elements that took their step the other way.
+
+    Adam's first steps follow a gradient's sign. Noise decides that of one near zero, and by chance
+    it may do so one way in both replays, and the other way in both runs.
+    """
+    scales = (
+        _FLIP_STEPS / x.numel() ** 0.5 if x.numel() >= _FEWEST_TO_FLIP else 0 for x in tensors
+    )
+    flip = torch.stack([x * scale for x, scale in zip(change, scales, strict=True)])
+    terms = bias.abs().sort(descending=True).values
+    return torch.cat([(terms[:, :2] - flip[:, None]).clamp(min=0), terms[:, 2:]], dim=1)
 
 
 def add_checksums(rows: Tensor, tensors: Sequence[Tensor], scratch_bytes: int) -> None:
