@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -93,6 +94,8 @@ def test_the_stored_dtype_is_kept_and_tables_and_router_biases_stay_wide(tmp_pat
 @pytest.mark.filterwarnings("error::fntrainer.PerformanceWarning")
 @pytest.mark.parametrize("name", sliced(["mixtral", "gpt_oss", "qwen2_moe"], ["mixtral"]))
 def test_the_models_own_plans_split_heads_and_exchange_tokens(name, tmp_path):
+    if name == "gpt_oss":  # No fused kernel takes its sinks. Any other fallback is still an error.
+        warnings.filterwarnings("ignore", r".*\n *attention: the model computes it in plain.*$")
     theirs = saved(tmp_path, name, num_key_value_heads=2)
     theirs.set_experts_implementation("eager")
     model, shapes = hf.load_module(tmp_path, abstract=True)
