@@ -301,7 +301,7 @@ def from_functional(values: Sequence[Any]) -> list[Any]:
 
 
 def local_tensor(dtensor: Any) -> torch.Tensor:
-    """What `to_local` gives under `no_grad`, in a tenth of the time."""
+    """What `to_local` gives under `no_grad`, without switching that mode for each leaf."""
     return dtensor._local_tensor  # type: ignore[no-any-return]
 
 
